@@ -11,6 +11,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -80,6 +81,7 @@ class Preprocess:
         return (pixels.contiguous() - mean).div_(std)
 
 # %% ../nbs/12_batches.ipynb #4eaa1569
+@lru_cache(maxsize=8)
 def _overlaps(new: int, old: int) -> Tensor:
     "How much of each of `old` cells lies in each of `new` cells on the same line, `(new, old)`. Rows sum to `old`."
     edges = (torch.arange(new + 1)[:, None] * old - torch.arange(old) * new).clamp(0, new)
@@ -93,9 +95,10 @@ def lesion_share(mask: Tensor, size: Sequence[int]) -> Tensor:
         return mask.float()
     rows, columns = _overlaps(size[0], height), _overlaps(size[1], width).T
     shares = []
-    for plane in mask:
-        used = plane.any(1)  # most rows hold no lesion
-        shares.append(rows[:, used] @ (plane[used].float() @ columns))
+    with torch.autocast("cpu", enabled=False):  # the sums are whole numbers, exact only in full precision
+        for plane in mask:
+            used = torch.from_numpy(plane.numpy().any(1))  # most rows hold no lesion
+            shares.append(rows[:, used] @ (plane[used].float() @ columns))
     return (torch.stack(shares) / (height * width)).clamp(max=1)
 
 # %% ../nbs/12_batches.ipynb #d767cf6d

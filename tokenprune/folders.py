@@ -54,11 +54,13 @@ def _split(root: Path) -> tuple[list[Path], list[Path]]:
     "The files under `root`, sorted: those that are images, and those that their name or folder marks as masks."
     files = sorted(_walk(root))
     stems, depth = set(map(_stem, files)), len(root.parts)
+    places = {(path.parent, _stem(path), path.suffix) for path in files}
     images: list[Path] = []
     masks: list[Path] = []
     for path in files:
         name, ending = _ending(path)
-        by_name = ending == "mask" or (ending and name in stems)
+        twin = len(ending) == 2 and ending != "gt" and (path.parent, name, path.suffix) in places
+        by_name = ending == "mask" or (ending and name in stems and not twin)
         by_folder = any(_MASK_FOLDER.fullmatch(_plain(part)) for part in path.parts[depth:-1])
         (masks if by_name or by_folder else images).append(path)
     return images, masks
@@ -104,9 +106,23 @@ def _owner(mask: Path, index: _Index) -> tuple[Path, bool]:
             raise ValueError(f"mask {mask} must match one image, got {len(found)}, such as {found[0]} and {found[1]}")
         if found:
             return found[0], bool(tail)
-    raise ValueError(f"mask {mask} matches no image: expected one named '{_ending(mask)[0]}'")
+    raise ValueError(f"mask {mask} matches no image: expected an image of that name, less any ending such as _mask")
 
 # %% ../nbs/11_folders.ipynb #20ed065e
+def _assign(masks: list[Path], images: list[Path]) -> dict[Path, list[Path]]:
+    "The masks of each image that has any."
+    index, cases = _index(images), {folder for image in images for folder in _folders(image)}
+    owners = {mask: _owner(mask, index) for mask in masks}
+    placed = {image for image, by_folder in owners.values() if by_folder}
+    owned = defaultdict(list)
+    for mask, (image, by_folder) in owners.items():
+        elsewhere = cases & ({*_folders(mask)} - {*_folders(image)})
+        if not by_folder and (elsewhere or image in placed):
+            raise ValueError(f"mask {mask} matches no image: its namesake {image} belongs to another folder")
+        owned[image].append(mask)
+    return owned
+
+# %% ../nbs/11_folders.ipynb #819d9ed9
 def _absolute(path: PathLike) -> Path:
     "The full path. Links are not resolved, since their targets may be named by a hash."
     return Path(os.path.abspath(check_path(path)))
@@ -116,7 +132,7 @@ def _is_optic_disc(mask: Path, image: Path) -> bool:
     "IDRiD marks the optic disc among its lesions, but every eye has one."
     return _stem(mask) == f"{_stem(image)}_od"
 
-# %% ../nbs/11_folders.ipynb #a79fee81
+# %% ../nbs/11_folders.ipynb #6496004e
 def match_masks(images: Sequence[PathLike], masks_path: PathLike, *, missing_ok: bool = False) -> list[list[Path]]:
     "For each image, the mask files under `masks_path` whose union is its lesion."
     root, wanted = _absolute(masks_path), [_absolute(image) for image in images]
@@ -128,17 +144,10 @@ def match_masks(images: Sequence[PathLike], masks_path: PathLike, *, missing_ok:
     if not masks:
         raise ValueError(f"no masks in {root}: expected files named as their images are, or as in NAME_mask.png")
     beside = [path for folder in {image.parent for image in wanted} for path in folder.iterdir() if is_image(path)]
-    index = _index(sorted({*wanted, *others, *beside} - {*masks}))
-    owners = {mask: _owner(mask, index) for mask in masks}
-    placed = {image for image, by_folder in owners.values() if by_folder}
-    matched = defaultdict(list)
-    for mask, (image, by_folder) in owners.items():
-        if image in placed and not by_folder:
-            raise ValueError(f"mask {mask} matches no image: its namesake {image} belongs to another folder")
-        matched[image].append(mask)
-    if not missing_ok and (bare := [image for image in wanted if image not in matched]):
+    owned = _assign(masks, sorted({*wanted, *others, *beside} - {*masks}))
+    if not missing_ok and (bare := [image for image in wanted if image not in owned]):
         raise ValueError(
             f"{len(bare)} of {len(wanted)} images have no mask in {root}, such as {bare[0]}; if they have no lesion, "
             "give them blank masks or pass masks=match_masks(files, folder, missing_ok=True)"
         )
-    return [[mask for mask in matched[image] if not _is_optic_disc(mask, image)] for image in wanted]
+    return [[mask for mask in owned.get(image, []) if not _is_optic_disc(mask, image)] for image in wanted]

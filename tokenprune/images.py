@@ -16,6 +16,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,7 @@ def is_image(path: Path) -> bool:
 # %% ../nbs/10_images.ipynb #93f81b88
 MAX_SLICE_PIXELS = 2**27
 MAX_PIXELS = 2**30
+_TOO_LARGE = f"it is too large: the limit is {MAX_SLICE_PIXELS:,} pixels in a slice and {MAX_PIXELS:,} in a file"
 
 
 class _Refused(ValueError):
@@ -84,8 +86,7 @@ def _check_size(slices: int, height: int, width: int) -> int:
     if min(slices, height, width) < 1:
         raise _Refused("it holds no pixels")
     if height * width > MAX_SLICE_PIXELS or slices * height * width > MAX_PIXELS:
-        limit = f"{MAX_SLICE_PIXELS:,} pixels in a slice and {MAX_PIXELS:,} in a file"
-        raise _Refused(f"it is too large: the limit is {limit}, got {slices} x {height} x {width}")
+        raise _Refused(f"{_TOO_LARGE}, got {slices} x {height} x {width}")
     return slices
 
 
@@ -138,6 +139,8 @@ def _reading(given: PathLike) -> Iterator[tuple[Path, str]]:
         cause = str(error).partition("\n")[0] or type(error).__name__
         if isinstance(error, UnidentifiedImageError):
             cause = "it is damaged, or not a kind of image that Pillow, pydicom or nibabel reads"
+        elif isinstance(error, Image.DecompressionBombError):  # Pillow's own limit, a little above ours
+            cause = _TOO_LARGE
         elif kind == "dicom" and not isinstance(error, _Refused):
             cause = f"its DICOM header is damaged or incomplete ({type(error).__name__})"
         raise ValueError(f"cannot read {path}: {cause}") from None
@@ -158,21 +161,29 @@ def _stretch(values: Array) -> Array:
     return _window(values, float(finite.min()), float(finite.max())) if finite.size else _window(values, 0, 1)
 
 # %% ../nbs/10_images.ipynb #983a3007
-def _open_picture(path: Path) -> Image.Image:
-    return Image.open(path, formats=["PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP"])
+@contextmanager
+def _open_picture(path: Path) -> Iterator[Image.Image]:
+    # Given a name, Pillow maps the file into memory, and then scrambles a TIFF that is stored on its side.
+    with path.open("rb") as file, Image.open(file, formats=["PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP"]) as image:
+        yield image
+
+
+def _stack(planes: list[Array]) -> Array:
+    "`np.stack`, without the copy for a single plane."
+    return np.stack(planes) if len(planes) > 1 else planes[0][None]
 
 
 def _pages(image: Any) -> list[int]:
     "The numbers of the pages that are slices."
-    sizes = {0: image.size}
+    kinds = {0: (*image.size, image.mode)}
     if image.format == "TIFF":
         pages: Iterator[tuple[int, Any]] = enumerate(ImageSequence.Iterator(image))
-        sizes = {number: page.size for number, page in pages if not page.tag_v2.get(254, 0) & 1} or sizes
-    if len(set(sizes.values())) > 1:
-        raise _Refused(f"its pages must have one size, got {sorted(set(sizes.values()))}")
-    width, height = next(iter(sizes.values()))
-    _check_size(len(sizes), height, width)
-    return list(sizes)
+        kinds = {i: (*page.size, page.mode) for i, page in pages if not page.tag_v2.get(254, 0) & 1} or kinds
+    if len(set(kinds.values())) > 1:
+        raise _Refused(f"its pages must have one size and kind, got {sorted(set(kinds.values()))}")
+    width, height, _ = next(iter(kinds.values()))
+    _check_size(len(kinds), height, width)
+    return list(kinds)
 
 # %% ../nbs/10_images.ipynb #0f5ee624
 def _page(image: Any, mask: bool) -> Array:
@@ -202,7 +213,7 @@ def _read_picture(path: Path, mask: bool) -> Array:
         for number in _pages(image):
             image.seek(number)
             pages.append(_page(image, mask))
-    values = np.stack(np.broadcast_arrays(*pages)) if len(pages) > 1 else pages[0][None]
+    values = _stack(pages)
     if mask or values.dtype == np.uint8:
         return values
     in_unit_range = values.dtype.kind == "f" and not ((values < 0) | (values > 1)).any()
@@ -275,8 +286,8 @@ def _grey(stored: Array, header: Any) -> Array:
     windowed = [_of_interest(frame, _group(header, i, "FrameVOILUTSequence")) for i, frame in enumerate(frames)]
     complete = [frame for frame in windowed if frame is not None]
     if len(complete) == len(frames):
-        shown = np.stack(complete)
-    elif (values := np.stack(frames)).dtype == np.uint8 and header.BitsStored == 8:
+        shown = _stack(complete)
+    elif (values := _stack(frames)).dtype == np.uint8 and header.BitsStored == 8:
         shown = _window(values, 0, 255)
     else:  # the padding around a round field of view is no part of the range
         padding = header.get("PixelPaddingValue")
@@ -364,11 +375,12 @@ def lesion_pixels(values: Array) -> Array:
     white = 1 if peak <= 1 else 255 if peak <= 255 else 65535
     bright = values > (white / 2 if values.dtype.kind == "f" else white // 2)
     faint = marked & ~bright
-    if not (bright.any() and faint.any()):
+    if not (faint.any() and (bright & (values < peak)).any()):  # blur leaves shades on both sides of the cut
         return marked
     corner = values[..., :-1, :-1]
     flat = faint[..., :-1, :-1] & (corner == values[..., 1:, :-1]) & (corner == values[..., :-1, 1:])
-    speckled = ((values > white * 15 / 16) & (values < peak)).any()
+    whites = values[values > white * 7 / 8]
+    speckled = len(whites) > bright.sum() / 2 and whites.min() < peak
     return bright if speckled or flat.sum() < faint.sum() / 4 else marked
 
 
@@ -376,7 +388,7 @@ def read_mask(path: PathLike) -> Tensor:
     "Where the lesion is: boolean `(H, W)`, or `(slices, H, W)` for a volume, oriented as `read_image` would."
     with _reading(path) as (file, kind):
         channels = np.moveaxis(_READERS[kind](file, True), -1, 0)
-        values = np.nan_to_num(np.ascontiguousarray(channels).max(0), copy=False)
+        values = np.nan_to_num(np.ascontiguousarray(reduce(np.maximum, channels)))
         lesion = lesion_pixels(values)
         if lesion.all() and values.min() < values.max():
             raise _Refused("a mask's background must be zero or black, and this one has none")
