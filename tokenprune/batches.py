@@ -56,6 +56,8 @@ class Preprocess:
         "Pixels `(..., 3, H, W)` in [0, 1] as the model's input `(..., C, h, w)`."
         if pixels.ndim < 3 or pixels.shape[-3] != 3 or not pixels.is_floating_point():
             raise ValueError(f"pixels must be floats of shape (..., 3, H, W), got {pixels.dtype} {tuple(pixels.shape)}")
+        if not ((pixels >= -0.01) & (pixels <= 1.01)).all():
+            raise ValueError(f"pixels must lie in [0, 1], got {pixels.min():g} to {pixels.max():g}")
         x = self._prepare(pixels.reshape(-1, *pixels.shape[-3:]).float())
         return x.reshape(*pixels.shape[:-3], *x.shape[1:])
 
