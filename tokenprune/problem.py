@@ -66,7 +66,7 @@ class Problem:
     exact = True  # whether `probe` gives true gains or estimates
 
     def __init__(self, Z: Tensor, P_L: Tensor | None) -> None:
-        self.Z, self.P_L, self.n = Z.reshape(-1, *Z.shape[-2:]), P_L, Z.shape[-2]
+        self.Z, self.P_L, self.n = Z.reshape(math.prod(Z.shape[:-2]), *Z.shape[-2:]), P_L, Z.shape[-2]
         self.width = Z.shape[-1] if P_L is None else P_L.shape[1]
         narrow = _narrow(P_L)
         # A few images at a time on a CPU, where the float64 copy then stays in the cache.
