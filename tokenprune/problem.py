@@ -146,11 +146,12 @@ class RankProblem(Problem):
         weight = (log_t / 2).exp() / math.pi
         self.t, self.weights = log_t.exp(), torch.stack([weight, weight * (1 + log_t / 2)], -1)
 
-    def _rank(self, eigenvalues: Tensor, mask: Tensor) -> Tensor:
+    def rank(self, eigenvalues: Tensor, mask: Tensor) -> Tensor:
+        "RankMe from the ascending eigenvalues of the kept tokens' Gram matrix."
         return effective_rank(eigenvalues, mask.sum(-1).clamp_max(self.width))
 
     def value(self, mask: Tensor, rows: Tensor) -> Tensor:
-        return self._rank(denoise(torch.linalg.eigvalsh(gram(self.tokens(rows), mask.double()))), mask)
+        return self.rank(denoise(torch.linalg.eigvalsh(gram(self.tokens(rows), mask.double()))), mask)
 
     def probe(self, mask: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         eigenvalues, along = _spectrum(self.tokens(rows), mask)
@@ -164,7 +165,7 @@ class RankProblem(Problem):
         present = self.length[rows] > 0
         alone = (mask & present).sum(-1, keepdim=True) == (mask & present)  # no other token is kept
         gain = (ranks[:, 1:] - ranks[:, :1]).nan_to_num(0, 0, 0) * (1 - 2 * mask.double())
-        return self._rank(eigenvalues, mask), gain.clamp(-self.width, 1).where(~alone, present.double())
+        return self.rank(eigenvalues, mask), gain.clamp(-self.width, 1).where(~alone, present.double())
 
     def fewest(self, coverage: Tensor) -> Tensor:
         "How many tokens it takes, at the least, to reach `coverage`: `k` of them have a rank of at most `k`."

@@ -107,7 +107,9 @@ def _descend(options: ConstrainedPruner, problem: Problem, target: Tensor) -> tu
     generator, cost, rows = torch.Generator().manual_seed(int(options.seed)), options.cost_scale, problem.rows
     theta = torch.full_like(problem.everything, options.keep_init, dtype=torch.float64)
     velocity, mu = torch.zeros_like(theta), torch.full_like(target, min(options.mu_init, options.mu_max))
-    integral, history = mu.clone(), []
+    integral = mu.clone()
+    binds = problem.value(~problem.everything, rows) < target  # if the empty set will do, coverage has no price
+    history: list[Tensor] = []
     while len(rows) and len(history) < options.steps:
         with torch.enable_grad():
             logits = theta[rows].requires_grad_()
@@ -119,9 +121,8 @@ def _descend(options: ConstrainedPruner, problem: Problem, target: Tensor) -> tu
         velocity[rows] = options.momentum * velocity[rows] + gradient
         theta[rows] -= options.lr * velocity[rows]
 
-        going = (slope.sum(-1) / (slope * gain.abs()).sum(-1)).nan_to_num(0, 0)  # tokens per unit of coverage
+        going = (binds[rows] * slope.sum(-1) / (slope * gain.abs()).sum(-1)).nan_to_num(0, 0)  # tokens per unit
         k, violation = sample.sum(-1), target[rows] - value
-        going = going * ((k > 0) | (violation > 0))  # coverage is free when even the empty set will do
         short, scale = violation * going, 4 + k * (problem.n - k) / (2 * problem.n)  # both in tokens
         error = (short / scale).clamp(-1, 1)
         integral[rows], mu[rows] = _dual_step(integral[rows], error, cost * going, options.eta_mu, options.mu_max)

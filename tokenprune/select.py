@@ -151,9 +151,11 @@ class _RankSearch:
         counts, value = self.fewest(target), torch.zeros_like(target)
         while counts.any():
             mask, rows, before = self._add(counts), counts.nonzero()[:, 0], value.clone()
-            value[rows] = self.problem.value(mask[rows], rows)
+            eigenvalues = 1 / torch.linalg.eigvalsh(self.search.inverse[rows]).flip(-1).clamp_min(1e-14) - 1
+            value[rows] = self.problem.rank(eigenvalues.where(eigenvalues > 1e-9, 0), mask[rows])
             k, slope = mask.sum(-1), ((value - before) / counts.clamp_min(1)).clamp_min(1e-9)
-            counts = ((target - value) / slope).ceil().clamp(0, self.problem.n).long()
+            # The curve flattens, so go further than the last slope suggests.
+            counts = (1.4 * (target - value) / slope).ceil().clamp(0, self.problem.n).long()
             counts = counts.minimum(k // 4 + 1).minimum(self.problem.n - k)
         return self.search.flipped
 
