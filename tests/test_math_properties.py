@@ -175,6 +175,16 @@ def test_own_functionals_in_every_grad_mode(name, mode):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_set_on_which_the_functional_is_undefined_is_never_chosen():
+    def volume(Z, P_L):
+        return torch.linalg.svdvals(Z).log().sum()  # negative here, and minus infinity below full rank
+
+    Z = 0.01 * randn(20, 4)
+    pruner = ConstrainedPruner(2, coverage_fn=volume)
+    for mask in select_tokens(Z, epsilon=2, coverage_fn=volume).mask, pruner.fit_image(Z).mask:
+        assert 4 <= mask.sum() < 20 and volume(Z, None) - volume(Z[mask], None) <= 2
+
+
 def test_pruner_options_take_effect():
     def fit(epsilon=2, **options):
         return ConstrainedPruner(epsilon, coverage_fn=coding_rate, **options).fit_image(randn(64, 8))

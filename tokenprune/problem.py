@@ -192,7 +192,7 @@ class CustomProblem(Problem):
         try:
             super().__init__(Z, P_L)
         except RuntimeError:  # it holds tensors of its own, in the tokens' type
-            self.dtype = Z.dtype
+            self.dtype, self.margin = Z.dtype, 16 * torch.finfo(Z.dtype).eps
             super().__init__(Z, P_L)
 
     def _call(self, row: int, mask: Tensor) -> Tensor:
@@ -212,7 +212,7 @@ class CustomProblem(Problem):
         for i, (row, mask) in enumerate(zip(rows, masks, strict=True)):
             values[i] = self._call(row, mask)
         check_finite("coverage_fn with every token kept", values[masks.all(-1)])
-        return values.nan_to_num(0, 0, 0)  # many formulas are 0 / 0 on the empty set
+        return values.nan_to_num(-1e30, -1e30, -1e30)  # a set on which `fn` is undefined is not feasible
 
     def _gradient(self, row: int, mask: Tensor) -> Tensor | None:
         with torch.inference_mode(False), torch.enable_grad():
@@ -274,15 +274,15 @@ def _to_drop(mask: Tensor, gain: Tensor, slack: Tensor, least: int, most: Tensor
     return lowest(cost, count.clamp_min(least).minimum(most)) & mask
 
 
-def repair(problem: Problem, mask: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    "A mask near `mask` that reaches `target` with no token to spare; also its coverage and gains."
+def repair(problem: Problem, mask: Tensor, target: Tensor, spare: float = 0) -> tuple[Tensor, Tensor, Tensor]:
+    "A mask near `mask` that reaches `target`, its coverage and its gains. A share `spare` is not worth dropping."
     mask, (value, gain) = mask.clone(), problem.probe(mask, problem.rows)
     most, turn = torch.full_like(problem.rows, problem.n), 0
     while True:
         short = (value < target) & ~mask.all(-1)
         add = _to_add(mask, gain, target - value, min(2 ** (turn // 4), problem.n))
         drop = _to_drop(mask, gain, value - target, int(not problem.exact), most.minimum(mask.sum(-1) // 4 + 1))
-        flips = add.where(short[:, None], drop)
+        flips = add.where(short[:, None], drop & (drop.sum(-1) > spare * mask.sum(-1))[:, None])
         rows = flips.any(-1).nonzero()[:, 0]
         if not len(rows):
             return mask, value.where(~mask.all(-1), problem.full), gain

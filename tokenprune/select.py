@@ -155,7 +155,7 @@ class _RankSearch:
             value[rows] = self.problem.rank(eigenvalues.where(eigenvalues > 1e-9, 0), mask[rows])
             k, slope = mask.sum(-1), ((value - before) / counts.clamp_min(1)).clamp_min(1e-9)
             # The curve flattens, so go further than the last slope suggests.
-            counts = (1.4 * (target - value) / slope).ceil().clamp(0, self.problem.n).long()
+            counts = (1.5 * (target - value) / slope).ceil().clamp(0, self.problem.n).long()
             counts = counts.minimum(k // 4 + 1).minimum(self.problem.n - k)
         return self.search.flipped
 
@@ -220,6 +220,7 @@ def select_tokens(
     else:
         epsilon = per_image(epsilon, Z[..., 0, 0]).flatten()
         needed, target = problem.full - epsilon, problem.target(epsilon)
-        mask, value, gain = repair(problem, search.to_target(target), target)
+        spare = 0.03 if isinstance(problem, RankProblem) else 0  # its last token or two cost an eigendecomposition
+        mask, value, gain = repair(problem, search.to_target(target), target, spare)
     result = _selection(mask, problem.full - value, _cut(mask, gain), search.fewest(needed), result_dtype(Z))
     return Selection(*(x.reshape(Z.shape[:-2] + x.shape[1:]) for x in result))
