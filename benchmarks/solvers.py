@@ -11,16 +11,12 @@ from statistics import fmean, median
 from typing import Any, TypeVar
 
 import torch
+from plain_loop import Spectral, coding_rate_of, coverage_lost, exhaustive_greedy, plain_loop, rankme_of
 from torch import Tensor
 
 from tokenprune.coverage import Coverage, coding_rate, rankme
 from tokenprune.pruner import ConstrainedPruner
 from tokenprune.select import select_tokens
-
-if __package__:
-    from .plain_loop import Spectral, coding_rate_of, coverage_lost, exhaustive_greedy, plain_loop, rankme_of
-else:
-    from plain_loop import Spectral, coding_rate_of, coverage_lost, exhaustive_greedy, plain_loop, rankme_of
 
 T = TypeVar("T")
 FUNCTIONALS: dict[str, tuple[Coverage, Spectral]] = {
