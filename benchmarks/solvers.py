@@ -11,9 +11,9 @@ from statistics import fmean, median
 from typing import Any, TypeVar
 
 import torch
-from plain_loop import Spectral, coding_rate_of, coverage_lost, exhaustive_greedy, plain_loop, rankme_of
 from torch import Tensor
 
+from benchmarks.plain_loop import Spectral, coding_rate_of, coverage_lost, exhaustive_greedy, plain_loop, rankme_of
 from tokenprune.coverage import Coverage, coding_rate, rankme
 from tokenprune.pruner import ConstrainedPruner
 from tokenprune.select import select_tokens

@@ -49,6 +49,10 @@ class Backbone(ABC):
         "The size and normalisation that the model was published with, if they can be found."
 
     @abstractmethod
+    def source(self, host: Any) -> str:
+        "The name that the model was loaded by, if any."
+
+    @abstractmethod
     def features(self, host: Any, x: Tensor, trunk: Trunk | None) -> Tensor:
         "The output of `trunk` on the embedded images; with no trunk, the features of a whole, unsplit model."
 
@@ -121,6 +125,9 @@ class Timm(Backbone):
         published = getattr(host, "pretrained_cfg", {})
         mean, std = published.get("mean", IMAGENET_DEFAULT_MEAN), published.get("std", IMAGENET_DEFAULT_STD)
         return Preprocess(size, per_channel(mean, channels), per_channel(std, channels))
+
+    def source(self, host: Any) -> str:
+        return getattr(host, "pretrained_cfg", {}).get("hf_hub_id") or ""
 
     def features(self, host: Any, x: Tensor, trunk: Trunk | None) -> Tensor:
         if trunk is None:

@@ -40,8 +40,8 @@ _TORCH = (
     nn.SiLU,
     nn.Tanh,
 )
-_KINDS: dict[str, Callable[..., nn.Module]] = {kind.__name__: kind for kind in (*_OURS, *_TORCH, *ROTARY)}
-_KINDS["Linear"] = _linear
+_CLASSES = (*_OURS, *_TORCH, *ROTARY, nn.Linear)
+_KINDS: dict[str, Callable[..., nn.Module]] = {kind.__name__: kind for kind in _CLASSES} | {"Linear": _linear}
 
 
 def _arguments(kind: str) -> list[str]:
@@ -56,9 +56,10 @@ def describe_layer(layer: nn.Module) -> dict[str, Any]:
         return {"kind": "Sequential", "layers": {name: describe_layer(child) for name, child in layer.named_children()}}
     if "Norm" in type(layer).__name__ and not isinstance(layer, nn.BatchNorm1d):
         layer = translate_norm(layer)
-    elif type(layer).__name__ not in _KINDS and not [*layer.parameters(), *layer.children()]:
+    elif type(layer) not in _CLASSES and not [*layer.parameters(), *layer.children()]:
         layer = Activation.like(layer)
-    if (kind := type(layer).__name__) not in _KINDS:
+    kind = type(layer).__name__
+    if type(layer) not in _CLASSES:
         raise TypeError(f"a checkpoint cannot hold a {kind}")
     values = {name: getattr(layer, name) for name in _arguments(kind) if hasattr(layer, name)}
     values |= {"bias": values["bias"] is not None} if "bias" in values else {}

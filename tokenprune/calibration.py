@@ -15,6 +15,7 @@ from functools import cached_property
 
 import torch
 import torch.nn.functional as F
+from .kernels import quick_products
 from torch import Tensor, nn
 
 from .batches import Images, Preprocess, list_files, sample
@@ -177,6 +178,7 @@ class Calibration:
             stream = layer(stream)
         return stream
 
+    @quick_products()
     def tokens(self, block: int) -> Tensor:
         "The same for every image, kept for later use."
         if block not in self.inputs:
@@ -184,6 +186,7 @@ class Calibration:
         return self.inputs[block]
 
     @cached_property
+    @quick_products()
     def features(self) -> Tensor:
         "The teacher's features, `(images, tokens, width)`."
         start = 0 if self.teacher.gates else max(self.inputs, default=0)

@@ -52,15 +52,19 @@ class Costs:
         largest = max(self.live.values(), key=lambda block: block.attn.num_heads)
         lengths = [calibration.prefix + round(share * self.patches) for share in self.shares]
         streams = [Stream(x[:, :length].clone(), None if rope is None else rope[:, :length]) for length in lengths]
-        self.fastest = Shape(min(self.live), min(self.live) + 1, self.shares[0])
-        calls = [
-            caller(model, self.x),
-            caller(self.blank(self.fastest), self.x),
-            *(partial(largest, s) for s in streams),
+        first = min(self.live)
+        least = [
+            Shape(first, first + 1, self.shares[0]),
+            Shape(first + 1, first + 1),
+        ]  # one block, on one patch or on all
+        calls = [caller(each, self.x) for each in (model, *map(self.blank, least))] + [
+            partial(largest, s) for s in streams
         ]
-        dense, floor, *blocks = race(calls, x.device, seconds=2, rounds=3).quantile(0.5, dim=0).tolist()
+        dense, gated, plain, *blocks = race(calls, x.device, seconds=2, rounds=3).quantile(0.5, dim=0).tolist()
+        self.fastest = least[plain < gated]
         self.block = np.maximum.accumulate(blocks) / dense  # at each share, as a part of the dense model's time
-        self.fixed = max(0.0, floor / dense - self.block[0])  # the embedding, a gate and the read-out
+        # The embedding and the read-out, without a gate and with one.
+        self.fixed = max(0.0, plain / dense - self.block[-1]), max(0.0, gated / dense - self.block[0])
 
     def blank(self, shape: Shape) -> PrunedViT:
         "An unfitted model of this shape, good only for timing."
@@ -74,7 +78,7 @@ class Costs:
 
     def estimate(self, shape: Shape) -> float:
         "The time of `shape`, as a part of the dense model's."
-        gates, share, total = shape.gates(self.calibration.teacher, self.scorer), 1.0, self.fixed
+        gates, share, total = shape.gates(self.calibration.teacher, self.scorer), 1.0, self.fixed[shape.keep < 1]
         for number in (number for number in self.live if number < shape.depth):
             share = (gates[number].keep or 1.0) if number in gates else share
             total += float(np.interp(share, self.shares, self.block))

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 from .batches import Images, Masks, batches
 from .calibration import Head, check_alike, find_task, fitting, reader
@@ -58,6 +59,7 @@ def evaluate(
     labels: Tensor | Sequence[int] | None = None,  # for accuracy and F1, with a head for images
     positive: float = 0.25,  # a patch is lesion if more than this share of it is; use 0 for specks
     batch_size: int = 16,
+    progress: bool = False,
 ) -> Report:
     "Speed, size and fidelity of `fast` beside `model`, in one pass over `images`."
     check_number("positive", positive, 0, 1)
@@ -70,7 +72,7 @@ def evaluate(
         if labels is not None and (task is None or task.per_patch):
             raise ValueError("labels need a classifier, or a head= that returns (images, classes)")
         tally = Tally(dense, task, positive)
-        for x, lesions, classes in chain([first], stream):
+        for x, lesions, classes in tqdm(chain([first], stream), "evaluate", unit=" batches", disable=not progress):
             features, kept = pruned.features_and_mask(pruned.cast(x))
             tally.add(dense.forward_features(dense.cast(x)), features, kept, lesions, classes)
         x = dense.cast(first.x)

@@ -16,6 +16,7 @@ from .checks import check_number, one_budget
 from .coverage import Coverage, coding_rate, energy, rankme
 from .layers import Stream
 from .pruner import ConstrainedPruner
+from .scorers import Scout, standardise
 from .select import Selection, select_by_score, select_tokens
 
 # %% ../nbs/25_gates.ipynb #9b31d689
@@ -62,6 +63,7 @@ class Cut(NamedTuple):
     stream: Stream  # what goes on
     kept: Tensor  # its rows in the incoming stream, shaped like its first two axes
     dropped: Tensor  # the other rows, flat
+    left: Tensor  # what is known of those: their features, and what a scout saw around them
     score: Tensor
     selection: Selection | None  # left out where a plain top-k needed none
 
@@ -109,7 +111,14 @@ class Gate(nn.Module):
     def forward(self, stream: Stream, prefix: int, grid: tuple[int, int]) -> Cut:
         images, tokens = stream.x.shape[:2]
         patches, device = grid[0] * grid[1], stream.x.device
-        score = self.scorer(stream, prefix, grid).float().nan_to_num(0.0)
+        context = None
+        if isinstance(self.scorer, Scout):
+            score = self.scorer.judge(
+                context := self.scorer.context(self.scorer.projection(stream, prefix, grid), grid)
+            )
+        else:
+            score = self.scorer(stream, prefix, grid)
+        score = score.float().nan_to_num(0.0)
         score = score.square().sum(-1) if score.ndim == 3 and self.coverage == "energy" else score
         sorted_only = self.keep is not None and score.ndim == 2 and self.solver == "direct"
         selection = None if sorted_only else self.choose(score.detach(), patches)
@@ -129,4 +138,7 @@ class Gate(nn.Module):
             x, size = take(stream.x, kept), None if stream.size is None else take(stream.size, kept)
         rope = None if stream.rope is None else take(stream.rope.expand(images, -1, -1), kept)
         shorter = Stream(x, rope, size) if self.keep is not None else Stream(x, rope).packed(lengths)
-        return Cut(shorter, kept, dropped.flatten(), score, selection)
+        left = standardise(take(stream.x, dropped := dropped.flatten()))
+        if context is not None:
+            left = torch.cat([left, take(F.pad(context, (0, 0, prefix, 0)), dropped).to(left)], dim=-1)
+        return Cut(shorter, kept, dropped, left, score, selection)

@@ -9,6 +9,7 @@ __all__ = ['Sensitivity', 'sensitivity', 'removal_cost', 'score_heads', 'choose_
 from typing import NamedTuple
 
 import torch
+from .kernels import quick_products
 from torch import Tensor, nn
 
 from .batches import Images
@@ -32,6 +33,7 @@ class Sensitivity(NamedTuple):
     weights: Tensor  # (blocks, images, tokens): how much each token's error counts in a repair
 
 
+@quick_products()
 def sensitivity(calibration: Calibration) -> Sensitivity:
     "Run the teacher's blocks forward and backward, on every token."
     model, task = calibration.teacher, calibration.task

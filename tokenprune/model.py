@@ -24,6 +24,7 @@ from .huggingface import Transformers
 from .layers import Block, Stream
 from .scorers import standardise
 from .select import Selection
+from .storage import fingerprint
 
 # %% ../nbs/26_model.ipynb #e3e6c883
 BACKBONES: dict[str, Backbone] = {"timm": Timm(), "transformers": Transformers()}
@@ -62,7 +63,7 @@ class PrunedViT(nn.Module):
         super().__init__()
         self.library, self.blocks, self.norm = library, nn.ModuleList(blocks), norm
         self.gates, self.readout = nn.ModuleDict(), nn.ModuleList()
-        self.dense = dense  # of the original model: parameters, heads in each block, prefix tokens
+        self.dense = dense  # of the original model: parameters, heads in each block, prefix tokens, name
         self.notes: dict[str, Any] = {}  # what the fits chose and promise; plain data, saved with the model
         self.recipe: Preprocess | Literal[False] | None = None  # not looked up yet, or `False` if unknown
         self.host = host
@@ -150,7 +151,7 @@ class PrunedViT(nn.Module):
         for number, block in list(enumerate(self.blocks))[start:]:
             if str(number) in self.gates:
                 cuts.append(cut := self.gates[str(number)](stream, prefix, grid))
-                parts.append(Part(standardise(take(stream.x, cut.dropped)), take(rows, cut.dropped)))
+                parts.append(Part(cut.left, take(rows, cut.dropped)))
                 early = stream.x if early is None else early
                 stream, rows = cut.stream, take(rows, cut.kept)
             stream = block(stream)
@@ -236,7 +237,8 @@ class PrunedViT(nn.Module):
         rest = stream._replace(x=states[-1])
         return self.norm(rest.x) if stop_early else self.finish(rest, self.grid(x), max(numbers) + 1), maps
 
-    def _kept(self, trace: Trace, x: Tensor) -> Tensor:
+    def kept(self, trace: Trace, x: Tensor) -> Tensor:
+        "Which patches of the tokens `x` survived a `trace`, `(images, patches)`."
         mask = torch.zeros(x.shape[:2], dtype=torch.bool, device=x.device)
         mask.view(-1)[trace.parts[len(trace.cuts)].rows] = True
         return mask[:, self.num_prefix_tokens :]
@@ -245,14 +247,14 @@ class PrunedViT(nn.Module):
         "`forward_features(x)` and `select(x).mask` from one pass."
         stream = self.embed(x)
         trace = self.trace(stream, self.grid(x))
-        return self.read_out(trace.parts, stream.x.shape), self._kept(trace, stream.x)
+        return self.read_out(trace.parts, stream.x.shape), self.kept(trace, stream.x)
 
     @torch.no_grad()
     def select(self, x: Tensor) -> Selection:
         "What reaches the last block: `.mask` `(images, patches)` in raster order, `.k`, `.delta_C` and `.mu`."
         stream, grid = self.embed(self.cast(x)), self.grid(x)
         trace = self.trace(stream, grid)
-        mask, zero, cuts = self._kept(trace, stream.x), torch.zeros(len(x), device=stream.x.device), trace.cuts
+        mask, zero, cuts = self.kept(trace, stream.x), torch.zeros(len(x), device=stream.x.device), trace.cuts
         chosen = Selection(mask, mask.sum(-1), zero, zero, mask.sum(-1))
         for gate, cut in zip(self.gates.values(), cuts, strict=True):
             assert isinstance(gate, Gate)
@@ -304,6 +306,8 @@ def _translate(model: nn.Module) -> PrunedViT:
     dense = {"parameters": count_parameters(model), "heads": [block.attn.num_heads for block in blocks], "prefix": 0}
     new = PrunedViT(library, host, blocks, norm, dense).eval()
     x = probe_image(new)
+    samples = [block.mlp.fc2.weight[0].bfloat16() for block in blocks if not x.is_meta]
+    dense |= {"source": new.backbone.source(host), "fingerprint": fingerprint(samples)}
     dense["prefix"] = new.embed(x).x.shape[1] - new.grid(x)[0] * new.grid(x)[1]
     with evaluating(model):
         expected = new.backbone.features(model, x, None)

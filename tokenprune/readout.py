@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
+from .kernels import quick_products
 from torch import Tensor, nn
 
 from .calibration import Calibration, gather
@@ -37,6 +38,7 @@ def feature_error(features: Tensor, dense: Tensor, matters: Tensor | None, prefi
     return (weights * error).sum() / weights.sum() / dense.var((0, 1)).mean().clamp_min(1e-12)
 
 
+@quick_products()
 def infidelity(student: PrunedViT, calibration: Calibration, matters: Tensor, start: int | None) -> float:
     "How far `student` is from the teacher: by the head's answers, or else by `feature_error`. It shares blocks before `start`."
     streams = (
@@ -49,6 +51,7 @@ def infidelity(student: PrunedViT, calibration: Calibration, matters: Tensor, st
     return float(calibration.task.divergence(features, calibration.logits).nan_to_num(math.inf))
 
 
+@quick_products()
 def trace_all(student: PrunedViT, calibration: Calibration, start: int) -> Traces:
     "Run `student`, whose blocks before `start` are the teacher's, on every calibration image."
     streams = (calibration.stream(rows, start) for rows in calibration.chunks)
@@ -118,7 +121,7 @@ def _fit_to_head(
     held = [chunk for chunk in range(len(chunks)) if chunk % 8 == 3]
     used = [chunk for chunk in range(len(chunks)) if chunk not in held]
     before = sum(map(loss, held))
-    descend(moves, lambda step: loss(used[step % len(used)]), steps=100, rate=4e-3)
+    descend(moves, lambda step: loss(used[step % len(used)]), steps=64, rate=3e-3)
     if sum(map(loss, held)) < before:
         for layer, (weight, bias) in zip(layers, changes(), strict=True):
             layer.weight += directions.T @ weight

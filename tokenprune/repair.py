@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
+from .kernels import quick_products
 from torch import Tensor, nn
 
 # %% ../nbs/31_repair.ipynb #2637a962
@@ -29,6 +30,7 @@ class Ridge:
         self.sums: dict[bool, Tensor] = {}  # of [x, 1]ᵀ [x, 1, y], for the fitted and the held-back rows
         self.origin: Tensor | None = None
 
+    @quick_products()
     def add(self, x: Tensor, y: Tensor, weight: Tensor | None = None, held: bool = False) -> None:
         "Take in rows `x` `(..., inputs)` and `y` `(..., outputs)`, each with a `weight`."
         x, y = x.flatten(0, -2).float(), y.flatten(0, -2).float()
@@ -36,7 +38,7 @@ class Ridge:
             self.origin = x.mean(0).nan_to_num()  # float32 sums are accurate only near the mean
         x = F.pad(x - self.origin, (0, 1), value=1.0)
         weighted = x if weight is None else x * weight.reshape(-1, 1)
-        self.sums[held] = self.sums.get(held, 0) + torch.cat([weighted.T @ x, weighted.T @ y], dim=1).double()
+        self.sums[held] = self.sums.get(held, 0) + F.linear(weighted.T, torch.cat([x, y], dim=1).T).double()
 
     def moments(self) -> tuple[Tensor, Tensor]:
         "The mean and the covariance of the inputs."

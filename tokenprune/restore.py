@@ -9,6 +9,7 @@ __all__ = ['restore']
 from collections.abc import Callable
 
 import torch
+from .kernels import quick_products
 from torch import Tensor, nn
 
 from .calibration import Calibration
@@ -40,6 +41,7 @@ def _refit(
         tokens[rows] = add_branch(tokens[rows], layer(hidden), scale)
 
 # %% ../nbs/41_restore.ipynb #eddd032a
+@quick_products()
 def restore(student: PrunedViT, calibration: Calibration, among: range, weights: Tensor) -> None:
     "Refit `student`'s blocks `among`, in place; those before are the teacher's. `weights` is `(blocks, images, tokens)`."
     chunks, rope, dense = calibration.chunks, calibration.rope, calibration.teacher.live_blocks()

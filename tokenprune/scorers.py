@@ -43,17 +43,22 @@ class Scout(nn.Module):
     def __init__(self, projection: Projection) -> None:
         super().__init__()
         self.projection = projection
-        self.context = nn.Conv2d(projection.rank, projection.rank, 3, padding=1)
-        self.out = nn.Linear(2 * projection.rank, 1)
+        self.near = nn.Conv2d(projection.rank, projection.rank, 3, padding=1)
+        self.far = nn.Conv2d(projection.rank, projection.rank, 3, padding=2, dilation=2)
+        self.out = nn.Linear(3 * projection.rank, 1)
 
-    def logits(self, projected: Tensor, grid: tuple[int, int]) -> Tensor:
-        "From `(images, patches, rank)` to `(images, patches)`."
-        own = F.gelu(projected)
-        around = F.gelu(self.context(own.unflatten(1, grid).permute(0, 3, 1, 2))).flatten(2).mT
-        return self.out(torch.cat([own, around], dim=-1))[..., 0]
+    def context(self, projected: Tensor, grid: tuple[int, int]) -> Tensor:
+        "What it sees of each patch, of its neighbours and of theirs: `(images, patches, 3 * rank)`."
+        own = F.gelu(projected).unflatten(1, grid).permute(0, 3, 1, 2)
+        near = F.gelu(self.near(own))
+        return torch.cat([own, near, F.gelu(self.far(near))], dim=1).flatten(2).mT
+
+    def judge(self, context: Tensor) -> Tensor:
+        "The probability, `(images, patches)`."
+        return self.out(context)[..., 0].float().sigmoid()
 
     def forward(self, stream: Stream, prefix: int, grid: tuple[int, int]) -> Tensor:
-        return self.logits(self.projection(stream, prefix, grid), grid).float().sigmoid()
+        return self.judge(self.context(self.projection(stream, prefix, grid), grid))
 
 # %% ../nbs/24_scorers.ipynb #b9cee631
 def neighbours(x: Tensor, grid: tuple[int, int]) -> Tensor:

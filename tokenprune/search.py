@@ -20,7 +20,7 @@ from .checks import check_count, check_number
 from .costs import Costs, Shape
 from .gates import Gate
 from .importance import sensitivity, without_heads
-from .lesions import fit_scout, importance
+from .lesions import importance, teach_scout
 from .model import PrunedViT
 from .readout import infidelity
 from .recall import Annotated, Groups, fit_recall_gate
@@ -39,7 +39,8 @@ def _shapes(costs: Costs, time: float, staged: bool) -> Iterator[Shape]:
     yield from [shape for shape in ends if costs.estimate(shape) <= time][-1:]
     if staged:
         starts = [Shape(live[cut], live[-1] + 1, staged=True) for cut in at(1, 2, 3, 4, 6) if 0 < cut < len(live)]
-        yield from filter(None, (costs.afford(shape, time) for shape in starts))
+        affordable = [shape for shape in (costs.afford(shape, time) for shape in starts) if shape]
+        yield from ([shape for shape in affordable if shape.keep >= 1 / 16] or affordable)[-3:]
     cuts = [
         cut for cut in at(0, 1, 2, 3, 4, 6) if cut < len(live) and costs.afford(Shape(live[cut], live[cut] + 1), time)
     ]
@@ -67,8 +68,8 @@ class _Trials:
     def fit(self, shape: Shape, rows: slice, gate: Gate | None = None) -> PrunedViT:
         calibration, cut = self.calibration, shape.cut
         if gate is None and shape.keep < 1 and not shape.staged and cut not in self.scouts:
-            tokens = calibration.tokens(cut)[self.scout_rows]
-            self.scouts[cut] = fit_scout(tokens, calibration.grid, self.matters[self.scout_rows])
+            calibration.tokens(cut)
+            self.scouts[cut] = teach_scout(calibration[self.scout_rows], cut, self.matters[self.scout_rows])
         gates = {cut: gate} if gate else shape.gates(calibration.teacher, self.scouts.get(cut, ClassAttention()))
         return fitted(calibration[rows], with_gates(calibration, gates, shape.depth), self.matters[rows])
 

@@ -6,21 +6,19 @@
 __all__ = ['RATE', 'random_views', 'distill']
 
 # %% ../nbs/62_specialist.ipynb #932c2f3c
-import hashlib
-import os
 import time
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
+from .storage import fingerprint, write_tensors
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .batches import Images
 from .calibration import MAX_VALUES, Calibration, Head, check_alike, fitting
-from .checkpoint import flush
 from .checks import check_number
 from .images import PathLike
 from .lesions import importance
@@ -104,18 +102,15 @@ def _loss(student: PrunedViT, calibration: Calibration, x: Tensor, dense: Tensor
     return loss
 
 # %% ../nbs/62_specialist.ipynb #ab66e371
-def _fingerprint(student: PrunedViT, calibration: Calibration) -> str:
+def _identity(student: PrunedViT, calibration: Calibration) -> str:
     answers = [] if calibration.task is None else [calibration.task.logits(torch.ones_like(calibration.features[:1]))]
-    digest = hashlib.sha256()
-    for tensor in [*student.parameters(), *calibration.teacher.parameters(), calibration.x, *answers]:
-        digest.update(tensor.detach().float().contiguous().numpy(force=True).tobytes())
-    return digest.hexdigest()
+    return fingerprint([*student.parameters(), *calibration.teacher.parameters(), calibration.x, *answers])
 
 
-def _read_state(path: Path, fingerprint: str) -> dict[str, Tensor]:
+def _read_state(path: Path, identity: str) -> dict[str, Tensor]:
     try:
         with safe_open(path, "pt") as file:
-            matches = (file.metadata() or {}).get("distill") == fingerprint
+            matches = (file.metadata() or {}).get("distill") == identity
     except (OSError, SafetensorError):
         matches = False
     if not matches:
@@ -123,17 +118,6 @@ def _read_state(path: Path, fingerprint: str) -> dict[str, Tensor]:
             f"{path} is not the state of this distillation: its model, images or head differ; name another file"
         )
     return load_file(path)
-
-
-def _write_state(path: Path, fingerprint: str, tensors: dict[str, Tensor]) -> None:
-    partial = path.with_name(f".{path.name}.tokenprune-saving")
-    save_file(
-        {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()},
-        partial,
-        {"distill": fingerprint},
-    )
-    flush(partial)
-    os.replace(partial, path)
 
 # %% ../nbs/62_specialist.ipynb #db919c8f
 def distill(
@@ -165,8 +149,8 @@ def distill(
         optimiser = torch.optim.AdamW(
             [{"params": [p]} for p in parameters], betas=(0.9, 0.98), weight_decay=0, fused=True
         )
-        fingerprint = _fingerprint(student, everything) if path else ""
-        saved = _read_state(path, fingerprint) if path and path.exists() else {}
+        identity = _identity(student, everything) if path else ""
+        saved = _read_state(path, identity) if path and path.exists() else {}
         matters, split = importance(everything, default_block(everything)), max(1, len(everything) // 8)
         held, pool = everything[:split], _Pool(everything[split:])
 
@@ -210,7 +194,7 @@ def distill(
                         )
                         tensors[str(number)] = torch.stack([p, best[number], *moments])
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    _write_state(path, fingerprint, tensors)
+                    write_tensors(tensors, path, {"distill": identity})
                 checked = time.perf_counter()
         bar.close()
         for p, value in zip(parameters, best, strict=True):

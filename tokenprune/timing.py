@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 
 from .model import BACKBONES, PrunedViT, evaluating, library_of
 
@@ -57,15 +58,24 @@ def speedup(model: nn.Module, fast: nn.Module, x: Tensor, seconds: float = 3.0, 
         return ratio(race([caller(model, x), caller(fast, x)], x.device, seconds, rounds))
 
 # %% ../nbs/52_timing.ipynb #5ba840ac
+class _Flops(TorchDispatchMode):
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **(kwargs or {}))
+        if func.overloadpacket is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
+            self.total += sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
+        elif func.overloadpacket in flop_registry:
+            self.total += flop_registry[func.overloadpacket](*args, **(kwargs or {}), out_val=out)
+        return out
+
+
 def count_flops(call: Callable[[], object]) -> int:
     "The floating-point operations in the matrix products, convolutions and attention of `call`."
-    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    counter = FlopCounterMode(
-        display=False, custom_mapping={attention: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)}
-    )
-    with torch.no_grad(), counter:
+    counter = _Flops()
+    with torch.inference_mode(False), torch.no_grad(), counter:
         call()
-    return counter.get_total_flops()
+    return counter.total
 
 
 def hardware(device: torch.device) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from .checks import check_count, check_number, one_budget
 from .coverage import Coverage
 from .gates import FUNCTIONALS, SOLVERS, Gate
 from .guarantee import masks_needed
-from .lesions import fit_projection, fit_scout, importance
+from .lesions import fit_projection, importance, teach_scout
 from .model import PrunedViT, prunable
 from .readout import fit_readout, trace_all
 from .recall import Annotated, Groups, fit_recall_gate, read_annotated
@@ -100,7 +100,7 @@ def fit_tokens(
         subspace = fit_projection(tokens, calibration.grid, 64).to(tokens.dtype)
         gate = Gate(subspace, keep, epsilon, coverage=coverage, solver=solver)
     else:
-        gate = Gate(fit_scout(tokens, calibration.grid, matters), keep, epsilon, solver=solver)
+        gate = Gate(teach_scout(calibration, block, matters), keep, epsilon, solver=solver)
     return fitted(calibration, with_gates(calibration, {block: gate}), matters)
 
 

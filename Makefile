@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+# Quarto from the PATH, or else from the environment that `make docs` creates.
+WITH_QUARTO := $(if $(shell command -v quarto),,micromamba run -p $(CURDIR)/.quarto-env)
+
+.PHONY: demo test lint export docs bench gpu
+
+demo: .venv/ready  ## prune DINOv2 on sample images, or on IMAGES=folder
+	"$(BIN)/python" examples/demo.py $${IMAGES:+"$$IMAGES"}
+
+test: .venv/ready  ## run every notebook, and the tests
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q -n auto --maxprocesses 8
+
+lint: .venv/ready
+	"$(BIN)/ruff" check .
+	"$(BIN)/mypy"
+
+export: .venv/ready  ## write the package from the notebooks
+	"$(BIN)/nbdev-export"
+
+docs: .venv/ready $(if $(WITH_QUARTO),.quarto-env)  ## render the site into _docs, and the README
+	$(WITH_QUARTO) nbdev-docs
+	$(WITH_QUARTO) nbdev-readme
+
+bench: .venv/ready  ## DATA=folder [SUITES="lesions recall"] [OUT=folder]; run it again to resume
+	"$(BIN)/python" -m benchmarks "$${DATA:?give DATA=folder}" $(SUITES) $${OUT:+--out "$$OUT"}
+
+gpu: .venv/ready  ## the CUDA tests and timings; on the CPU where there is no GPU
+	"$(BIN)/python" -m benchmarks.gpu
+
+.venv/ready: requirements-dev.txt settings.ini pyproject.toml
+	$(PYTHON) -m venv .venv
+	"$(BIN)/pip" install -q -r requirements-dev.txt -e ".[all]"
+	@# Two reference implementations for the tests, which need none of their many dependencies.
+	"$(BIN)/pip" install -q --no-deps reptrix mcr2==1.0.2
+	touch $@
+
+.quarto-env:
+	@command -v micromamba >/dev/null || { echo "make docs needs Quarto (https://quarto.org), or micromamba to install it"; exit 1; }
+	micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge quarto=1.9.38

@@ -1,0 +1,28 @@
+"""Run the benchmark: `python -m benchmarks DATA [suite ...]`. Rows already in the result files are kept."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from benchmarks import core, lesions, photos, speed, targets, throughput
+from benchmarks.results import FOLDER, Results
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        *(core.core, lesions.lesions, lesions.recall, photos.photos, photos.heads),
+        *(targets.targets, targets.curves, targets.larger, speed.speed, throughput.throughput),
+    )
+}
+
+parser = argparse.ArgumentParser("benchmarks", description=__doc__)
+parser.add_argument("data", type=Path, help="holds brisc2025, Dataset_BUSI_with_GT, IDRiD and nips17")
+parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {', '.join(SUITES)}; default: all")
+parser.add_argument("--out", type=Path, default=FOLDER, help="the folder of result files")
+args = parser.parse_args()
+if unknown := set(args.suites) - set(SUITES):
+    parser.error(f"unknown suites: {', '.join(unknown)}")
+with torch.no_grad():
+    for name in args.suites or SUITES:
+        SUITES[name](args.data, Results(args.out / f"{name}.json"))

@@ -1,0 +1,184 @@
+"""The device checks and the timings of every feature, offline, on random weights: `python -m benchmarks.gpu`.
+
+It needs the package alone. It stops after nine minutes, and a second run measures what is left.
+"""
+
+import argparse
+import copy
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+import tokenprune as tp
+from benchmarks.device_checks import CHECKS
+from benchmarks.plain_loop import plain_loop, rankme_of
+from benchmarks.results import FOLDER, Results
+from benchmarks.tome import ToMe
+from tokenprune.samples import phantoms
+from tokenprune.timing import count_flops, race, ratio
+
+Row = dict[str, Any]
+
+
+def graphed(model: nn.Module, x: Tensor) -> Callable[[], object]:
+    """`model(x)` as the replay of a CUDA graph; on a CPU, the plain call."""
+    if not x.is_cuda:
+        return partial(model, x)
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            model(x)
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = model(x)
+    return lambda: (graph.replay(), model, output)  # the graph's memory must stay alive
+
+
+def compiled(model: Any) -> nn.Module:
+    """A copy with each block compiled. Equal blocks share their code, so this takes seconds."""
+    model = copy.deepcopy(model)
+    for block in model.blocks:
+        block.compile(fullgraph=True, dynamic=False)
+    return model
+
+
+class Run:
+    """The measurements on one device."""
+
+    def __init__(self, device: str, small: bool) -> None:
+        self.device, self.small, self.dtype = (
+            torch.device(device),
+            small,
+            torch.bfloat16 if device != "cpu" else torch.float32,
+        )
+        self.shapes = (
+            [("small", 224, 8)]
+            if small
+            else [("base", 224, 128), ("base", 518, 16), ("large", 224, 64), ("large", 518, 8)]
+        )
+        self.setting = cache(self._setting)
+
+    def _setting(self, width: str, size: int, batch: int) -> tuple[Any, Tensor]:
+        torch.manual_seed(0)
+        with self.device:
+            model = timm.create_model(f"vit_{width}_patch14_dinov2", img_size=size, init_values=0.1)
+        return model.eval().to(self.dtype), phantoms(batch, size)[0].to(self.device, self.dtype)
+
+    def _race(self, calls: list[Callable[[], object]]) -> Tensor:
+        return race(calls, self.device, 1, 3)
+
+    def pruner(self) -> Row:
+        model, _ = self.setting(*self.shapes[0])
+        dense, x = tp.prunable(model), phantoms(32, 224)[0].to(self.device, self.dtype)
+        stream = dense.embed(x)
+        for block in dense.blocks[:3]:
+            stream = block(stream)
+        subspace = tp.fit_subspace(tokens := stream.x[:, 1:].float(), 64)
+        Z, P_L, pruner = tokens - subspace.mean, subspace.projector, tp.ConstrainedPruner(1.0)
+        select = partial(tp.select_tokens, Z, P_L, epsilon=1.0, coverage_fn=tp.rankme)
+        times = race(
+            [partial(plain_loop, Z[0], P_L, 1.0, rankme_of), partial(pruner.fit_batch, Z, P_L), select],
+            self.device,
+            0,
+            1,
+        )
+        results = pruner.fit_batch(Z, P_L)
+        row = {"fit_batch_speedup": len(Z) * ratio(times, 1), "select_tokens_speedup": len(Z) * ratio(times, 2)}
+        trajectories = [[float(mu) for mu in result.mu_trajectory] for result in results[:4]]
+        return row | {"plain_loop_ms": 1e3 * float(times[0, 0]), "k": [int(r.k) for r in results], "mu": trajectories}
+
+    def tokens(self, shape: tuple[str, int, int], compile: bool) -> Row:
+        model, x = self.setting(*shape)
+        fast = tp.prune_tokens(model, x[:8], keep=0.25)
+        dense, ours = (count_flops(partial(m, x[:1])) for m in (model, fast))
+        if compile:
+            torch.compiler.reset()
+            models = [compiled(model), compiled(fast)]
+        else:  # the ToMe that is nearest in FLOPs from below
+            low, high = 1, fast.grid(x)[0] * fast.grid(x)[1] // 2
+            tome = ToMe(model, high)
+            while low < high:
+                tome.r = (low + high) // 2
+                low, high = (low, tome.r) if count_flops(partial(tome, x[:1])) <= ours else (tome.r + 1, high)
+            tome.r = high
+            models = [model, fast, tome]
+        times = self._race([graphed(m, x) for m in models])
+        rates = {
+            name: len(x) / float(t.median()) for name, t in zip(("dense", "tokenprune", "ToMe"), times.T, strict=False)
+        }
+        return {"speedup": ratio(times), "flop_ratio": dense / ours, "batch": len(x), "images_per_second": rates}
+
+    def packed(self) -> Row:
+        model, x = self.setting(*self.shapes[0])
+        packed = tp.prune_tokens(model, x[:8], epsilon=0.3)
+        fixed = tp.prune_tokens(model, x[:8], keep=float(packed.select(x).mask.float().mean()))
+        return {"share_of_fixed_speed": ratio(self._race([partial(fixed, x), partial(packed, x)]))}
+
+    def heads(self) -> Row:
+        model, x = self.setting(*self.shapes[0])
+        plan = dict.fromkeys(range(len(model.blocks)), range(model.blocks[0].attn.num_heads // 2))
+        models = [model, tp.mask_heads(model, plan), tp.remove_heads(model, plan)]
+        times, flops = self._race([graphed(m, x) for m in models]), [count_flops(partial(m, x[:1])) for m in models]
+        return {"masked_speedup": ratio(times, 1), "speedup": ratio(times, 2), "flop_ratio": flops[0] / flops[2]}
+
+    def compress(self) -> Row:
+        model, x = self.setting(*self.shapes[0])
+        start = time.perf_counter()
+        fast = tp.compress(model, x, speedup=3, batch_size=len(x), progress=False)
+        return {
+            "asked": 3,
+            "seconds": time.perf_counter() - start,
+            "speedup": ratio(self._race([partial(m, x) for m in (model, fast)])),
+        }
+
+    def check(self, check: Callable[[str], None]) -> Row:
+        check(str(self.device))
+        return {"passed": True}
+
+    def rows(self) -> Iterator[tuple[str, Callable[[], Row]]]:
+        yield from ((f"check/{check.__name__}", partial(self.check, check)) for check in CHECKS)
+        yield from {
+            "pruner": self.pruner,
+            "heads": self.heads,
+            "packed": self.packed,
+            "compress": self.compress,
+        }.items()
+        for compile in (False, True):
+            for shape in self.shapes:
+                name = f"tokens/ViT-{shape[0][0].upper()} at {shape[1]}, {'compiled' if compile else 'eager'}"
+                yield name, partial(self.tokens, shape, compile)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("benchmarks.gpu", description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--small", action="store_true", help="ViT-S only; always so on a CPU")
+    parser.add_argument("--out", type=Path, default=FOLDER, help="the folder for device-cuda.json or device-cpu.json")
+    args, deadline, failed = parser.parse_args(), time.perf_counter() + 540, []
+    results = Results(args.out / f"device-{args.device}.json", args.device)
+    for name, measure in Run(args.device, args.small or args.device == "cpu").rows():
+        if time.perf_counter() > deadline:
+            print(f"Out of time before {name!r}; run this again to go on.")
+            break
+        try:
+            with torch.no_grad():
+                results.once(name, measure)
+        except Exception:  # one broken feature should not hide the others' results
+            traceback.print_exc()
+            failed.append(name)
+    print(f"Failed: {', '.join(failed)}" if failed else f"The results are in {results.path.name}.")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

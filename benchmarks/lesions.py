@@ -1,0 +1,115 @@
+"""Token pruning on scans: every score, functional, solver and baseline, and the recall guarantee."""
+
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import tokenprune as tp
+from benchmarks.baselines import Brightness, Centre, Random, truncation, with_score
+from benchmarks.results import Results
+from benchmarks.study import Study, study
+from benchmarks.tome import ToMe
+from tokenprune.calibration import Calibration
+from tokenprune.lesions import importance
+from tokenprune.recall import Annotated, fit_recall_gate
+from tokenprune.scorers import ClassAttention
+from tokenprune.tokens import default_block, fit_tokens
+
+Method = Callable[[int], nn.Module]  # from a fold to its model
+
+
+def _methods(s: Study) -> dict[str, Method]:
+    free, headed = partial(s.calibration, head=False), partial(s.calibration, head=True)
+    matters = cache(lambda fold: importance(free(fold), 3))
+
+    def scored(make: Callable[[Calibration], nn.Module]) -> Method:
+        return lambda fold: with_score(c := free(fold), make(c), 0.25, matters(fold))
+
+    def ours(**options: Any) -> Method:
+        return lambda fold: fit_tokens(free(fold), **options)
+
+    patches = s.all.grid[0] * s.all.grid[1]
+    methods = {
+        "default": ours(keep=0.25),
+        "with head": lambda fold: fit_tokens(headed(fold), keep=0.25),
+        "class attention": scored(lambda c: ClassAttention()),
+        "random": scored(lambda c: Random()),
+        "centre": scored(lambda c: Centre()),
+        "brightness": scored(lambda c: Brightness(c, 3)),
+        "truncation to 5": lambda fold: truncation(free(fold), 5),
+        "truncation to 4, with head": lambda fold: truncation(headed(fold), 4),
+        "ToMe": lambda fold: ToMe(s.model, round(patches * 0.102)),
+    }
+    if s.name == "idrid":
+        return methods
+    return methods | {
+        "whitened energy": ours(keep=0.25, coverage="energy"),
+        "coding rate": ours(keep=0.25, coverage="coding_rate"),
+        "RankMe": ours(keep=0.25, coverage="rankme"),
+        "RankMe, primal-dual": ours(keep=0.25, coverage="rankme", solver="primal-dual"),
+        "default, after 2 blocks": ours(keep=0.25, block=2),
+        "default, keep 0.5": ours(keep=0.5),
+        "default, epsilon 0.15": ours(epsilon=0.15),
+    }
+
+
+def _fit_time(s: Study, head: bool) -> dict[str, float]:
+    """The public call, between two timings of the dense model on a part of the same images."""
+    x = s.images()
+
+    def dense_pass() -> float:
+        start = time.perf_counter()
+        for batch in x[:48].split(16):
+            s.model(batch)
+        return (time.perf_counter() - start) * len(x) / 48
+
+    before, start = dense_pass(), time.perf_counter()
+    tp.prune_tokens(s.model, x, keep=0.25, head=s.heads[0] if head else None)
+    seconds, dense = time.perf_counter() - start, (before + dense_pass()) / 2
+    return {"images": len(x), "seconds": seconds, "dense_passes": seconds / dense}
+
+
+def _row(s: Study, method: Method) -> dict[str, Any]:
+    models = [method(fold) for fold in range(len(s.data.folds))]
+    return s.score(models, whole=False) | s.speeds(models[:1])[0]
+
+
+def lesions(root: Path, results: Results) -> None:
+    for name in ("brisc", "busi", "idrid"):
+        s = study(root, name)
+        for label, method in _methods(s).items():
+            results.once(f"{name}/{label}", partial(_row, s, method))
+    for label, head in (("default", False), ("with head", True)):
+        results.once(f"fit time/{label}", partial(_fit_time, study(root, "brisc"), head))
+
+
+def _split(s: Study, pool: Tensor, seed: int) -> tuple[float, float]:
+    """Recall and the share of patches kept on the other scans, after calibrating on 100 drawn from `pool`."""
+    torch.manual_seed(seed)
+    rows, block = pool[torch.randperm(len(pool))], default_block(s.all, 1 / 3)
+    scans = Annotated(s.data.x[rows[:100]], s.lesion[rows[:100]], torch.arange(100))
+    calibration = Calibration(s.dense, scans.x, None, {block: s.all.tokens(block)[rows[:100]]})
+    gate, lesion = fit_recall_gate(calibration, scans, 0.95, block), s.lesion[rows[100:]]
+    scores = [gate.scorer(s.all.stream(part, block), s.all.prefix, s.all.grid) for part in rows[100:].split(16)]
+    kept = gate.choose(torch.cat(scores), lesion.shape[1]).mask
+    return float(((lesion * kept).sum(1) / lesion.sum(1)).mean()), float(kept.float().mean())
+
+
+def _guarantee(s: Study) -> dict[str, Any]:
+    pool = s.lesion.any(1).nonzero()[:, 0]
+    recalls, shares = zip(*(_split(s, pool, seed) for seed in range(50)), strict=True)
+    rows = pool[:100]
+    fast = tp.prune_tokens(s.model, s.data.x[rows], recall=0.95, masks=s.data.masks[rows] > 0.5)
+    summary = {"recall": fmean(recalls), "standard_error": stdev(recalls) / 50**0.5, "patches_kept": fmean(shares)}
+    return summary | s.speeds([fast])[0] | {"scans": len(pool), "recalls": recalls, "shares": shares}
+
+
+def recall(root: Path, results: Results) -> None:
+    for name in ("brisc", "busi"):
+        results.once(name, lambda name=name: _guarantee(study(root, name)))

@@ -1,0 +1,79 @@
+"""`embed` beside the bare model, and how memory and time grow with the number of files."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+import pydicom
+import torch
+from PIL import Image
+from pydicom.data import get_testdata_file
+
+import tokenprune as tp
+from benchmarks.results import Results
+from benchmarks.study import DINOV2, study
+from tokenprune.folders import find_images
+from tokenprune.timing import race, ratio
+from tokenprune.tokens import fit_tokens
+
+PEAK = "; print(next(line.split()[1] for line in open('/proc/self/status') if line.startswith('VmHWM')))"
+FIT = f"import sys, tokenprune as tp, tokenprune.hub as hub; tp.prune_tokens(hub.open_model({DINOV2!r}, (224, 224)), sys.argv[1], keep=0.25)"
+COMMAND = "from tokenprune.cli import main; assert main() == 0"
+
+
+def _fill(folder: Path, jpegs: list[Path], count: int, dicom: bool = False) -> Path:
+    """`count` copies of the JPEGs, or the same scans as 512 × 512 12-bit DICOMs."""
+    folder.mkdir()
+    template = pydicom.dcmread(get_testdata_file("MR_small.dcm"))
+    for number, jpeg in enumerate(islice(cycle(jpegs), count)):
+        if dicom:
+            pixels = np.array(Image.open(jpeg).convert("L").resize((512, 512)), dtype=np.uint16) * 16
+            template.set_pixel_data(pixels, "MONOCHROME2", 12)
+            template.save_as(folder / f"{number}.dcm")
+        else:
+            shutil.copy(jpeg, folder / f"{number}.jpg")
+    return folder
+
+
+def _rate(fast: tp.PrunedViT, folder: Path) -> dict[str, float]:
+    files = find_images(folder)
+    batches = torch.cat([fast.preprocess.load(file) for file in files]).split(16)
+
+    def embed() -> None:
+        with tempfile.TemporaryDirectory() as out:
+            tp.embed(fast, folder, out, progress=False)
+
+    calls = [lambda: [fast(x) for x in batches], embed, lambda: [fast.preprocess.load(file) for file in files]]
+    times = race(calls, torch.device("cpu"), 0, 1)
+    bare, whole, decode = (1e3 * times[0] / len(files)).tolist()
+    return {"share_of_bare_speed": ratio(times), "model_ms": bare, "embed_ms": whole, "decode_ms": decode}
+
+
+def _process(script: str, *arguments: object) -> dict[str, float]:
+    start = time.perf_counter()
+    out = subprocess.run([sys.executable, "-c", script + PEAK, *map(str, arguments)], capture_output=True, check=True)
+    return {"seconds": time.perf_counter() - start, "peak_mb": int(out.stdout.split()[-1]) / 1024}
+
+
+def throughput(root: Path, results: Results) -> None:
+    s, jpegs = study(root, "brisc"), find_images(root / "brisc2025/segmentation_task/train/images")
+    fast = fit_tokens(s.calibration(0, False)[:32], keep=0.25)
+    with tempfile.TemporaryDirectory() as scratch:
+        home = Path(scratch)
+        for kind in ("JPEG", "DICOM"):
+            results.once(f"rate/{kind}", lambda kind=kind: _rate(fast, _fill(home / kind, jpegs, 192, kind == "DICOM")))
+        # The smaller the model, the more a leak would show.
+        tp.save(tp.prune_blocks(s.model, s.images()[:8], remove=11), home / "model")
+        for count in (500, 5000):
+            folder = _fill(home / str(count), jpegs, count)
+            results.once(f"scale/fit/{count}", partial(_process, FIT, folder))
+            results.once(
+                f"scale/embed/{count}",
+                partial(_process, COMMAND, "embed", home / "model", folder, "--out", f"{folder}-out"),
+            )

@@ -1,0 +1,121 @@
+"""The commands, as a user runs them."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from PIL import Image
+from pydicom.data import get_testdata_file
+
+import tokenprune as tp
+from tests.families import make
+from tokenprune.cli import main
+from tokenprune.samples import phantoms, tiny_vit
+
+COMMAND = [sys.executable, "-m", "tokenprune"]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A folder with a dense model, a checkpoint, 24 scans with masks, and 400 scans without."""
+    home = tmp_path_factory.mktemp("cli")
+    x, masks = phantoms(400)
+    pixels = ((x[:, 0] + 1) * 60).clamp(0, 255).byte().numpy()
+    for folder, count in (("scans", 24), ("many", 400)):
+        (home / folder).mkdir()
+        for number in range(count):
+            Image.fromarray(pixels[number]).save(home / folder / f"scan é {number}.PNG")
+    for number in range(24):
+        Image.fromarray(masks[number].numpy()).save(home / "scans" / f"scan é {number}_mask.png")
+    make("hf-dinov2")[0].save_pretrained(home / "dense")
+    (home / "dense/preprocessor_config.json").write_text(
+        '{"image_mean": [0.4, 0.4, 0.4], "image_std": [0.2, 0.2, 0.2]}'
+    )
+    tp.save(tp.prune_tokens(tiny_vit(depth=12), x[:16], keep=0.5), home / "fast")
+    return home
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if not path.name.startswith(".")}
+
+
+def test_help_does_not_import_torch():
+    script = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); import tokenprune.cli as c; c.main()"
+    out = subprocess.run([sys.executable, "-c", script, "embed", "--help"], capture_output=True, text=True, check=True)
+    assert "--patches" in out.stdout and out.stdout.endswith("False\n")
+
+
+def test_compress_evaluate_show_and_heads(home, flop_clock, capsys, monkeypatch):
+    monkeypatch.chdir(home)
+    assert main(["compress", "dense", "scans", "--speedup", "1.5", "--size", "64", "--out", "made"]) == 0
+    assert tp.load("made").preprocess == tp.Preprocess((64, 64), (0.4,) * 3, (0.2,) * 3)
+    capsys.readouterr()
+    assert main(["evaluate", "made", "scans", "--masks", "scans", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["images"] == 24 and report["speedup"] >= 1.5 and report["lesion_recall"] > 0
+    assert main(["show", "made", "scans/scan é 1.PNG", "--out", "kept.png"]) == 0
+    assert Image.open("kept.png").width > 300
+    assert main(["show", "made", "scans", "--out", "scans/scan é 1.PNG"]) == 1
+    (home / "plan.json").write_text('{"1": [0]}', encoding="utf-8-sig")
+    assert main(["heads", "dense", "--plan", "plan.json", "--out", "small"]) == 0
+    assert tp.load("small").blocks[1].attn.heads == [1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("embed fast nowhere --out o", "nowhere"),
+        ("embed fast scans --out o --device abacus", "abacus"),
+        ("compress resnet18 scans --speedup 2 --size 64 --out o", "resnet18 is not a supported"),
+        ("evaluate fast scans", "--dense"),
+        ("heads fast --plan scans --out o", "scans"),
+    ],
+)
+def test_errors_are_one_line(home, arguments, message, capsys, monkeypatch):
+    monkeypatch.chdir(home)
+    assert main(arguments.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and not (home / "o").exists()
+
+
+def test_embed_names_a_bad_file_and_no_patient(home, tmp_path, capsys):
+    (scans := tmp_path / "scans").mkdir()
+    shutil.copy(get_testdata_file("CT_small.dcm"), scans / "IM1")
+    (scans / "bad.jpg").write_bytes(b"\xff\xd8")
+    assert main(["embed", str(home / "fast"), str(scans), "--out", str(tmp_path / "out")]) == 1
+    assert "bad.jpg" in (errors := capsys.readouterr().err)
+    assert [row["file"] for row in json.loads((tmp_path / "out/index.json").read_text())["rows"]] == ["IM1"]
+    assert b"CompressedSamples" not in b"".join(contents(tmp_path / "out").values()) + errors.encode()
+    Image.new("L", (8, 8)).save(scans / "bad.jpg")
+    shutil.copy(get_testdata_file("MR_small.dcm"), scans / "IM1")
+    assert list(tp.embed(tp.load(home / "fast"), scans, tmp_path / "out", progress=False)) == ["IM1"]
+
+
+def test_embed_killed_or_shared_equals_an_unbroken_run(home, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
+    arguments = ["embed", str(home / "fast"), str(home / "many"), "--batch-size", "1", "--out"]
+    assert main([*arguments, str(tmp_path / "whole")]) == 0
+    assert len(json.loads((tmp_path / "whole/index.json").read_text())["rows"]) == 400
+
+    with subprocess.Popen([*COMMAND, *arguments, tmp_path / "killed"]) as process:
+        while process.poll() is None and not list(tmp_path.glob("killed/0*")):
+            time.sleep(0.005)
+        process.kill()
+    assert 0 < len(list(tmp_path.glob("killed/0*"))) < 7
+    assert main([*arguments, str(tmp_path / "killed")]) == 0
+    assert contents(tmp_path / "killed") == contents(tmp_path / "whole")
+
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    ]
+    torchrun += ["--local-addr=127.0.0.1", "--rdzv-conf=is_host=1"]
+    subprocess.run([sys.executable, *torchrun, *COMMAND[1:], *arguments, tmp_path / "shared"], check=True, timeout=120)
+    assert contents(tmp_path / "shared") == contents(tmp_path / "whole")

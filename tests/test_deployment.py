@@ -1,0 +1,57 @@
+"""A fixed budget compiles and exports, and never waits for the device."""
+
+import onnxruntime
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing import assert_close
+
+import tokenprune as tp
+from tests.families import make, tensors
+from tokenprune import layers
+
+
+def pruned(name):
+    model, x = make(name)
+    return tp.prune_tokens(tp.remove_heads(model, {0: [0], 2: [0, 1]}), x, keep=0.5), x
+
+
+@pytest.mark.parametrize("name", ["dinov2-registers", "deit", "dinov3", "siglip", "hf-dinov2", "hf-clip-classifier"])
+@torch.no_grad()
+def test_one_graph_and_export(name):
+    fast, x = pruned(name)
+    torch.compiler.reset()
+    assert_close(tensors(torch.compile(fast, fullgraph=True, backend="eager")(x)), tensors(fast(x)))
+    program = torch.export.export(fast, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    assert_close(tensors(program.module()(x[:3])), tensors(fast(x[:3])))
+
+
+@torch.no_grad()
+def test_the_default_compiler():
+    fast, x = pruned("dinov2")
+    assert_close(torch.compile(fast, fullgraph=True)(x), fast(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["dinov2-registers", "deit", "dinov3", "hf-dinov2"])
+@torch.no_grad()
+def test_onnx_with_a_free_batch(name, tmp_path):
+    fast, x = pruned(name)
+    torch.onnx.export(fast, (x[:2],), tmp_path / "fast.onnx", input_names=["x"], dynamic_shapes=({0: "batch"},))
+    session = onnxruntime.InferenceSession(tmp_path / "fast.onnx")
+    for batch in (x[:1], x[:5]):
+        outputs = [torch.from_numpy(out) for out in session.run(None, {"x": batch.numpy()})]
+        assert_close(outputs, tensors(fast(batch)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["dinov2-registers", "deit", "dinov3"])
+def test_no_value_is_read_and_no_tensor_strays(name):
+    """On the meta device, reading a value or mixing in a CPU tensor raises."""
+    fast, x = pruned(name)
+    assert fast.to("meta").forward_features(x.to("meta")).shape[0] == len(x)
+
+
+def test_packed_attention_fits_the_flash_kernel(monkeypatch):
+    monkeypatch.setattr(layers, "_has_flash", lambda q: True)
+    with FakeTensorMode():
+        q, k, v = torch.empty(1, 9, 3, 2, 64, dtype=torch.bfloat16).unbind(2)
+        assert layers.attend(q, k, v, layers.Stream(q).packed((4, 5))).shape == (1, 9, 2, 64)
