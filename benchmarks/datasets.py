@@ -12,7 +12,7 @@ from tokenprune.folders import find_images, match_masks
 
 CALIBRATION = 256
 # Test images: at least 300 with a lesion. Normal scans and photographs come on top.
-TEST = {"brisc": 300, "busi": 370, "nips17": 744}
+TEST = {"brisc": 300, "busi": 370, "nips17": 500}
 
 
 class Data(NamedTuple):

@@ -53,9 +53,9 @@ def _methods(s: Study) -> dict[str, Method]:
         "coding rate": ours(keep=0.25, coverage="coding_rate"),
         "RankMe": ours(keep=0.25, coverage="rankme"),
         "RankMe, primal-dual": ours(keep=0.25, coverage="rankme", solver="primal-dual"),
-        "default, after 2 blocks": ours(keep=0.25, block=2),
-        "default, keep 0.5": ours(keep=0.5),
-        "default, epsilon 0.15": ours(epsilon=0.15),
+        "after 3 blocks": ours(keep=0.25, block=3),
+        "after 3 blocks, keep 0.5": ours(keep=0.5, block=3),
+        "after 3 blocks, epsilon 0.15": ours(epsilon=0.15, block=3),
     }
 
 
@@ -75,16 +75,19 @@ def _fit_time(s: Study, head: bool) -> dict[str, float]:
     return {"images": len(x), "seconds": seconds, "dense_passes": seconds / dense}
 
 
-def _row(s: Study, method: Method) -> dict[str, Any]:
-    models = [method(fold) for fold in range(len(s.data.folds))]
-    return s.score(models, whole=False) | s.speeds(models[:1])[0]
+def _compare(s: Study, results: Results) -> None:
+    """Each method's metrics, then one race among them all. BRISC's models have BUSI's shapes, and its times."""
+    methods, folds = {label: cache(method) for label, method in _methods(s).items()}, range(len(s.data.folds))
+    for label, method in methods.items():
+        results.once(f"{s.name}/{label}", lambda method=method: s.score([method(fold) for fold in folds], whole=False))
+    if s.name != "brisc":
+        models = (method(0) for method in methods.values())
+        results.once(f"speed/{s.name}", lambda: dict(zip(methods, s.speeds(list(models), rounds=5), strict=True)))
 
 
 def lesions(root: Path, results: Results) -> None:
     for name in ("brisc", "busi", "idrid"):
-        s = study(root, name)
-        for label, method in _methods(s).items():
-            results.once(f"{name}/{label}", partial(_row, s, method))
+        _compare(study(root, name), results)
     for label, head in (("default", False), ("with head", True)):
         results.once(f"fit time/{label}", partial(_fit_time, study(root, "brisc"), head))
 

@@ -21,7 +21,7 @@ from tokenprune.tokens import fit_tokens
 
 
 def _torch_pruning_scores(s: Study, taylor: bool) -> torch.Tensor:
-    """Torch-Pruning's importance of each head, `(blocks, heads)`. Taylor's gradient uses the model's own predictions."""
+    """Torch-Pruning's importance of each head, `(blocks, heads)`. Taylor's labels are the model's guesses."""
     model, x = copy.deepcopy(s.model), s.images()
     with torch.enable_grad():
         with quick_products():

@@ -40,7 +40,7 @@ def _pair(width: str, size: int) -> tuple[nn.Module, tp.PrunedViT]:
 def _case(width: str, size: int, batch: int, dtype: str) -> dict[str, float]:
     model, fast = (copy.deepcopy(m).to(getattr(torch, dtype)) for m in _pair(width, size))
     x = fast.cast(phantoms(batch, size)[0])
-    gate = partial(fast.gates["3"], fast.embed(x), 1, fast.grid(x))
+    gate = partial(next(iter(fast.gates.values())), fast.embed(x), 1, fast.grid(x))
     times = race([partial(model, x), partial(fast, x), gate], CPU, 3, 2 if batch * size**2 > 10**6 else 4)
     with torch.device("meta"):
         dense, ours = (count_flops(partial(m.to("meta"), x[:1].to("meta"))) for m in (model, fast))
@@ -53,7 +53,8 @@ def _packed(root: Path) -> dict[str, float]:
     packed, x = fit_tokens(s.calibration(0, False)[:64], epsilon=0.15), s.data.x[256:272]
     chosen = packed.select(x)
     fixed = copy.deepcopy(packed)
-    fixed.gates["3"].keep, fixed.gates["3"].epsilon = float(chosen.mask.float().mean()), None
+    (gate,) = fixed.gates.values()
+    gate.keep, gate.epsilon = float(chosen.mask.float().mean()), None
     times = race([partial(fixed, x), partial(packed, x)], CPU, 0, 7)
     return {"share_of_fixed_speed": ratio(times), "least_k": int(chosen.k.min()), "most_k": int(chosen.k.max())}
 

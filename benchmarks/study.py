@@ -1,5 +1,6 @@
 """One model on one data set: the dense features, the frozen probe, and the scoring of any method."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import timm
 import torch
 from safetensors.torch import load_file
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
@@ -28,7 +30,8 @@ CACHE = Path(__file__).parents[1] / ".cache/features"
 
 def fit_probe(features: Tensor, truth: Tensor) -> nn.Linear:
     """Logistic regression, as a one-class head."""
-    fit = LogisticRegression(max_iter=200).fit(features.flatten(0, -2), truth.flatten())
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # the protocol fixes the iterations
+        fit = LogisticRegression(max_iter=200).fit(features.flatten(0, -2), truth.flatten())
     return linear(torch.tensor(fit.coef_).float(), torch.tensor(fit.intercept_).float())
 
 

@@ -10,7 +10,7 @@ from benchmarks.photos import row
 from benchmarks.results import Results
 from benchmarks.study import CACHE, Study, study
 
-MINUTES = 5
+MINUTES = 4
 
 
 def _compressed(s: Study, speedup: float, head: bool) -> tp.PrunedViT:

@@ -23,7 +23,10 @@ from tokenprune.timing import race, ratio
 from tokenprune.tokens import fit_tokens
 
 PEAK = "; print(next(line.split()[1] for line in open('/proc/self/status') if line.startswith('VmHWM')))"
-FIT = f"import sys, tokenprune as tp, tokenprune.hub as hub; tp.prune_tokens(hub.open_model({DINOV2!r}, (224, 224)), sys.argv[1], keep=0.25)"
+FIT = (
+    "import sys, tokenprune as tp, tokenprune.hub as hub;"
+    f"tp.prune_tokens(hub.open_model({DINOV2!r}, (224, 224)), sys.argv[1], keep=0.25)"
+)
 COMMAND = "from tokenprune.cli import main; assert main() == 0"
 
 

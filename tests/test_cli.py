@@ -44,7 +44,8 @@ def contents(folder):
 
 
 def test_help_does_not_import_torch():
-    script = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); import tokenprune.cli as c; c.main()"
+    script = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules));"
+        "import tokenprune.cli as c; c.main()"
     out = subprocess.run([sys.executable, "-c", script, "embed", "--help"], capture_output=True, text=True, check=True)
     assert "--patches" in out.stdout and out.stdout.endswith("False\n")
 

@@ -11,7 +11,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.layers import PatchEmbed, RotaryEmbeddingCat, RotaryEmbeddingDinoV3, to_2tuple
 from timm.models.deit import VisionTransformerDistilled

@@ -15,11 +15,11 @@ from functools import cached_property
 
 import torch
 import torch.nn.functional as F
-from .kernels import quick_products
 from torch import Tensor, nn
 
 from .batches import Images, Preprocess, list_files, sample
 from .checks import check_finite
+from .kernels import quick_products
 from .layers import Stream
 from .model import PrunedViT
 

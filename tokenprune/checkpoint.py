@@ -18,12 +18,12 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
-from .storage import digest, write_tensors, write_whole
 from torch import nn
 
 from .blueprint import all_tensors, build, describe
 from .images import PathLike, check_path
 from .model import PrunedViT, agree, count_parameters, evaluating, probe_image, prunable
+from .storage import digest, write_tensors, write_whole
 
 # %% ../nbs/51_checkpoint.ipynb #519ae48d
 FORMAT_VERSION = 1
@@ -110,7 +110,7 @@ def _plain(value: Any) -> Any:
 
 
 def save(fast: nn.Module, folder: PathLike, *, report: Mapping[str, Any] | None = None) -> Path:
-    "Write `fast` to `folder`. An earlier checkpoint there stays whole until the new one is, and other files are left alone."
+    "Write `fast` to `folder`. An earlier checkpoint stays whole until the new one is. Other files are left alone."
     if not isinstance(report, Mapping | None):
         raise TypeError(f"report must come from evaluate, or be a dict, got {type(report).__name__}")
     folder, model = check_destination(folder), fast if isinstance(fast, PrunedViT) else prunable(fast)

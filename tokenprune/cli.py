@@ -21,9 +21,9 @@ import tokenprune as tp
 def _open(name: str, device: str, size: Sequence[int] | None = None) -> Any:
     "The model called `name` on `device`, dense or pruned."
     import torch
-    from tokenprune.hub import open_model
 
     from tokenprune.checkpoint import HEADS, MODEL, WEIGHTS
+    from tokenprune.hub import open_model
 
     if size and (len(size) > 2 or min(size) < 1):
         raise ValueError(f"--size takes a positive side, or a height and a width, got {size}")

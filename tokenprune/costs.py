@@ -25,7 +25,7 @@ from .tokens import staged_gates, with_gates
 
 # %% ../nbs/60_costs.ipynb #acb313f6
 class Shape(NamedTuple):
-    "Keep a share `keep` of the patches from block `cut` on, at once or in `staged` merges, and stop before block `depth`."
+    "A share `keep` of the patches from block `cut` on, at once or in `staged` merges; blocks before `depth` run."
 
     cut: int
     depth: int

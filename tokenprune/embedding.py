@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from .storage import digest, fingerprint, write_tensors, write_whole
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -27,6 +26,7 @@ from .checks import check_count
 from .folders import find_images
 from .images import PathLike
 from .model import PrunedViT, prunable
+from .storage import digest, fingerprint, write_tensors, write_whole
 
 # %% ../nbs/70_embedding.ipynb #35898f3b
 FILES_PER_SHARD, BYTES_PER_SHARD = 64, 2**28

@@ -11,7 +11,6 @@ from html import escape
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 

@@ -9,13 +9,13 @@ __all__ = ['Sensitivity', 'sensitivity', 'removal_cost', 'score_heads', 'choose_
 from typing import NamedTuple
 
 import torch
-from .kernels import quick_products
 from torch import Tensor, nn
 
 from .batches import Images
 from .calibration import Calibration, Head, fitting
 from .checks import check_count
 from .heads import columns, cut_heads, void_guarantee
+from .kernels import quick_products
 from .layers import Attention, add_branch
 from .lesions import importance
 from .model import PrunedViT, prunable

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from .kernels import quick_products
 from torch import Tensor, nn
 
 from .calibration import Calibration, gather
 from .gates import take
+from .kernels import quick_products
 from .layers import linear
 from .model import Part, PrunedViT, assemble
 from .repair import Ridge, descend, held_back
@@ -40,7 +40,7 @@ def feature_error(features: Tensor, dense: Tensor, matters: Tensor | None, prefi
 
 @quick_products()
 def infidelity(student: PrunedViT, calibration: Calibration, matters: Tensor, start: int | None) -> float:
-    "How far `student` is from the teacher: by the head's answers, or else by `feature_error`. It shares blocks before `start`."
+    "The head's divergence, or else `feature_error`, of `student`, which has the teacher's blocks before `start`."
     streams = (
         student.embed(student.cast(calibration.x[rows])) if start is None else calibration.stream(rows, start)
         for rows in calibration.chunks

@@ -12,8 +12,9 @@ from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
-from .kernels import quick_products
 from torch import Tensor, nn
+
+from .kernels import quick_products
 
 # %% ../nbs/31_repair.ipynb #2637a962
 def held_back(chunk: int) -> bool:

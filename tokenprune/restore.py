@@ -9,10 +9,10 @@ __all__ = ['restore']
 from collections.abc import Callable
 
 import torch
-from .kernels import quick_products
 from torch import Tensor, nn
 
 from .calibration import Calibration
+from .kernels import quick_products
 from .layers import Block, Scale, Stream, add_branch
 from .model import PrunedViT
 from .repair import Ridge, held_back
@@ -43,7 +43,7 @@ def _refit(
 # %% ../nbs/41_restore.ipynb #eddd032a
 @quick_products()
 def restore(student: PrunedViT, calibration: Calibration, among: range, weights: Tensor) -> None:
-    "Refit `student`'s blocks `among`, in place; those before are the teacher's. `weights` is `(blocks, images, tokens)`."
+    "Refit the blocks `among`, in place; those before are the teacher's. `weights` is `(blocks, images, tokens)`."
     chunks, rope, dense = calibration.chunks, calibration.rope, calibration.teacher.live_blocks()
     tokens = calibration.tokens(among.start).clone()
     target, live = tokens.clone(), student.live_blocks()

@@ -48,7 +48,7 @@ def _shapes(costs: Costs, time: float, staged: bool) -> Iterator[Shape]:
     for cut in roomy[-1:] if staged else roomy[-3:]:
         depths = (Shape(live[cut], live[depth - 1] + 1) for depth in at(1, 2, 4, 6, 8, 10, 12) if depth > cut)
         shapes = [shape for shape in (costs.afford(shape, time) for shape in depths) if shape and shape.keep < 1]
-        yield from ([shape for shape in shapes if 1 / 16 <= shape.keep] or shapes[:1])[-2 if staged else -4 :]
+        yield from ([shape for shape in shapes if shape.keep >= 1 / 16] or shapes[:1])[-2 if staged else -4 :]
 
 # %% ../nbs/61_search.ipynb #82c44b02
 @dataclass

@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
-from .storage import fingerprint, write_tensors
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -26,6 +25,7 @@ from .model import PrunedViT, prunable
 from .readout import feature_error, infidelity
 from .repair import schedule
 from .scorers import Scout
+from .storage import fingerprint, write_tensors
 from .tokens import default_block
 
 # %% ../nbs/62_specialist.ipynb #d06ff870

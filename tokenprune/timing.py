@@ -23,7 +23,7 @@ from .model import BACKBONES, PrunedViT, evaluating, library_of
 
 # %% ../nbs/52_timing.ipynb #dc0f9c5c
 def race(calls: Sequence[Callable[[], object]], device: torch.device, seconds: float = 3.0, rounds: int = 5) -> Tensor:
-    "The seconds that each call takes in each round, `(rounds, calls)`: at least `rounds`, and more while `seconds` last."
+    "Each call's seconds in each round, `(rounds, calls)`: at least `rounds`, and more while `seconds` last."
 
     def timed(call: Callable[[], object]) -> float:
         start = time.perf_counter()

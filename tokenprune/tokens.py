@@ -91,7 +91,9 @@ def fit_tokens(
     "The teacher under a budget of `keep` or `epsilon`."
     task, plain = calibration.task, coverage is None and solver == "direct"
     if block is None:
-        block = default_block(calibration, 1 / 6 if task and task.per_patch and plain else 1 / 4)
+        # On a fine grid, attention makes pruning pay more and lesions are specks, so a later cut is worth its time.
+        early = task.per_patch if task else calibration.grid[0] * calibration.grid[1] < 1000
+        block = default_block(calibration, 1 / 6 if early and plain else 1 / 4)
     if keep and plain and task and not task.reads_patches:
         calibration.tokens(max(block - 1, 0))
         return fitted(calibration, with_gates(calibration, staged_gates(calibration.teacher, keep, block)), None)

@@ -1,0 +1,23 @@
+project:
+  type: website
+
+format:
+  html:
+    theme: cosmo
+    css: styles.css
+    toc: true
+    toc-depth: 2
+    html-math-method: mathml
+    code-overflow: scroll
+
+website:
+  search: true
+  page-navigation: true
+  navbar:
+    background: primary
+    search: true
+  sidebar:
+    style: floating
+    collapse-level: 1
+
+metadata-files: [nbdev.yml, sidebar.yml]
