@@ -43,10 +43,10 @@ def _files(root: Path, name: str) -> tuple[list[Path], list[list[Path]] | None, 
     return files, match_masks(files, root / masks), None
 
 
-def load(root: Path, name: str, preprocess: Preprocess) -> Data:
+def load(root: Path, name: str, preprocess: Preprocess, calibration: int = CALIBRATION, test: int = 0) -> Data:
     """One set. IDRiD has three folds; the others have one split. BRISC's test rows end with 40 normal scans."""
     files, masks, labels = _files(root, name)
-    order = _shuffled(len(files))[: CALIBRATION + TEST.get(name, 0)]
+    order = _shuffled(len(files))[: calibration + (test or TEST.get(name, 0))]
     files, masks, labels = (values and [values[i] for i in order] for values in (files, masks, labels))
     if name == "brisc":
         normal = find_images(root / "brisc2025/classification_task/train/no_tumor")
@@ -56,4 +56,4 @@ def load(root: Path, name: str, preprocess: Preprocess) -> Data:
     rows = torch.arange(len(x))
     if name == "idrid":
         return Data(x, masks, labels, [(rows[rows % 3 != fold], rows[rows % 3 == fold]) for fold in range(3)])
-    return Data(x, masks, labels, [(rows[:CALIBRATION], rows[CALIBRATION:])])
+    return Data(x, masks, labels, [(rows[:calibration], rows[calibration:])])

@@ -54,7 +54,7 @@ def row(s: Study, make: Callable[[], nn.Module], whole: bool = True) -> dict[str
     start = time.perf_counter()
     fast = make()
     notes = {"fit_seconds": time.perf_counter() - start} | getattr(fast, "notes", {})
-    return notes | s.score([fast], whole) | s.speeds([fast], rounds=5)[0]
+    return notes | s.score([fast], whole) | s.speeds([fast], rounds=4)[0]
 
 
 def photos(root: Path, results: Results) -> None:

@@ -38,11 +38,11 @@ def fit_probe(features: Tensor, truth: Tensor) -> nn.Linear:
 class Study:
     """The protocol for one data set."""
 
-    def __init__(self, root: Path, name: str, model: str) -> None:
+    def __init__(self, root: Path, name: str, model: str, **counts: int) -> None:
         self.name, self.positive = name, 0.0 if name == "idrid" else 0.25
         self.model = timm.create_model(model, pretrained=True, img_size=518 if name == "idrid" else 224).eval()
         self.dense = tp.prunable(self.model)
-        self.data = datasets.load(root, name, self.dense.preprocess)
+        self.data = datasets.load(root, name, self.dense.preprocess, **counts)
         self.all = Calibration(self.dense, self.data.x, None)
         for block in (1, 2, 3):
             self.all.tokens(block)
@@ -113,5 +113,5 @@ class Study:
 
 
 @cache
-def study(root: Path, name: str, model: str | None = None) -> Study:
-    return Study(root, name, model or (DEIT if name == "nips17" else DINOV2))
+def study(root: Path, name: str) -> Study:
+    return Study(root, name, DEIT if name == "nips17" else DINOV2)

@@ -10,7 +10,7 @@ from benchmarks.photos import row
 from benchmarks.results import Results
 from benchmarks.study import CACHE, Study, study
 
-MINUTES = 4
+MINUTES = 3
 
 
 def _compressed(s: Study, speedup: float, head: bool) -> tp.PrunedViT:
@@ -48,11 +48,11 @@ def targets(root: Path, results: Results) -> None:
 
 
 def curves(root: Path, results: Results) -> None:
-    _points(root, results, [(12, False), (6, False), (12, True)], [(2, False), (1, False), (4, True)])
+    _points(root, results, [(12, True)], [])
 
 
 def larger(root: Path, results: Results) -> None:
-    """DINOv2-B with the same defaults."""
-    s = study(root, "busi", "vit_base_patch14_dinov2.lvd142m")
+    """DINOv2-B with the same defaults, on fewer scans."""
+    s = Study(root, "busi", "vit_base_patch14_dinov2.lvd142m", calibration=96, test=128)
     results.once("busi/compress, with head/6", partial(row, s, partial(_compressed, s, 6, True)))
     results.once("busi/truncation, with head/2", partial(_truncated, s, 2, True))

@@ -6,9 +6,10 @@
 __all__ = ['Shape', 'Costs']
 
 # %% ../nbs/60_costs.ipynb #620e8e6a
+import copy
 from collections.abc import Mapping
 from functools import partial
-from statistics import harmonic_mean
+from statistics import fmean, harmonic_mean
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +18,10 @@ from torch import nn
 
 from .calibration import Calibration
 from .gates import Gate
-from .layers import Stream, linear
-from .model import PrunedViT
+from .layers import Block, Stream, linear
+from .model import PrunedViT, count_parameters
 from .scorers import Projection, Scout
-from .timing import caller, race, speedup
+from .timing import caller, race, ratio, speedup
 from .tokens import staged_gates, with_gates
 
 # %% ../nbs/60_costs.ipynb #acb313f6
@@ -44,12 +45,13 @@ class Costs:
     def __init__(self, model: nn.Module, calibration: Calibration, batch_size: int) -> None:
         self.model, self.calibration, teacher = model, calibration, calibration.teacher
         self.x = teacher.cast(calibration.x[torch.arange(batch_size) % len(calibration)])
-        self.patches, self.live = calibration.grid[0] * calibration.grid[1], teacher.live_blocks()
+        self.patches = calibration.grid[0] * calibration.grid[1]
         x, rope = teacher.embed(self.x)[:2]
         self.scorer = Scout(Projection(x.shape[-1], 32, calibration.grid)).to(x)
         self.shares = [1 / self.patches, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1.0]
         self.shares = sorted(share for share in set(self.shares) if share * self.patches >= 1)
-        largest = max(self.live.values(), key=lambda block: block.attn.num_heads)
+        largest = max(self.live.values(), key=count_parameters)
+        self.largest = count_parameters(largest)
         lengths = [calibration.prefix + round(share * self.patches) for share in self.shares]
         streams = [Stream(x[:, :length].clone(), None if rope is None else rope[:, :length]) for length in lengths]
         first = min(self.live)
@@ -60,11 +62,21 @@ class Costs:
         calls = [caller(each, self.x) for each in (model, *map(self.blank, least))] + [
             partial(largest, s) for s in streams
         ]
-        dense, gated, plain, *blocks = race(calls, x.device, seconds=2, rounds=3).quantile(0.5, dim=0).tolist()
+        dense, gated, plain, *blocks = race(calls, x.device, seconds=2, rounds=2).quantile(0.5, dim=0).tolist()
         self.fastest = least[plain < gated]
         self.block = np.maximum.accumulate(blocks) / dense  # at each share, as a part of the dense model's time
         # The embedding and the read-out, without a gate and with one.
         self.fixed = max(0.0, plain / dense - self.block[-1]), max(0.0, gated / dense - self.block[0])
+
+    @property
+    def live(self) -> dict[int, Block]:
+        return self.calibration.teacher.live_blocks()
+
+    def of(self, calibration: Calibration) -> "Costs":
+        "The same clock for a teacher with fewer heads, whose blocks are taken to be quicker in proportion."
+        other = copy.copy(self)
+        other.calibration = calibration
+        return other
 
     def blank(self, shape: Shape) -> PrunedViT:
         "An unfitted model of this shape, good only for timing."
@@ -79,9 +91,10 @@ class Costs:
     def estimate(self, shape: Shape) -> float:
         "The time of `shape`, as a part of the dense model's."
         gates, share, total = shape.gates(self.calibration.teacher, self.scorer), 1.0, self.fixed[shape.keep < 1]
-        for number in (number for number in self.live if number < shape.depth):
+        for number, block in self.live.items():
             share = (gates[number].keep or 1.0) if number in gates else share
-            total += float(np.interp(share, self.shares, self.block))
+            if number < shape.depth:
+                total += float(np.interp(share, self.shares, self.block)) * count_parameters(block) / self.largest
         return total
 
     def afford(self, shape: Shape, time: float) -> Shape | None:
@@ -95,6 +108,16 @@ class Costs:
                 else (low, middle - 1)
             )
         return shape._replace(keep=low / self.patches) if low else None
+
+    def settle(self, shape: Shape, time: float) -> Shape | None:
+        "The same by the clock: the estimate is corrected by timing the whole model at this budget and two others."
+        near = {self.afford(shape, time * factor) for factor in (0.9, 1.0, 1.1)} if shape.keep < 1 else set()
+        trials = [trial for trial in near if trial and trial.keep < 1] or [shape]
+        times = race([caller(each, self.x) for each in (self.model, *map(self.blank, trials))], self.x.device, 2, 4)
+        slower = fmean(1 / ratio(times, column + 1) / self.estimate(trial) for column, trial in enumerate(trials))
+        if shape.keep < 1:
+            return self.afford(shape, time / slower)
+        return shape if self.estimate(shape) * slower <= time else None
 
     def measure(self, fast: nn.Module, batches: int = 1) -> float:
         "The speed-up of `fast`, by the clock. A budget for each image needs several `batches` of different ones."
