@@ -442,6 +442,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'tokenprune.pruner._descend': ('pruner.html#_descend', 'tokenprune/pruner.py'),
                                    'tokenprune.pruner._dual_step': ('pruner.html#_dual_step', 'tokenprune/pruner.py')},
             'tokenprune.readout': { 'tokenprune.readout._fit_to_head': ('readout.html#_fit_to_head', 'tokenprune/readout.py'),
+                                    'tokenprune.readout._precision': ('readout.html#_precision', 'tokenprune/readout.py'),
                                     'tokenprune.readout._whitener': ('readout.html#_whitener', 'tokenprune/readout.py'),
                                     'tokenprune.readout.feature_error': ('readout.html#feature_error', 'tokenprune/readout.py'),
                                     'tokenprune.readout.fit_readout': ('readout.html#fit_readout', 'tokenprune/readout.py'),

@@ -132,6 +132,7 @@ class Gate(nn.Module):
             order = (score if selection is None else selection.mask.float()).topk(tokens - prefix).indices + prefix
             kept = torch.cat([torch.arange(prefix, device=device) + first, order[:, :k] + first], dim=1)
             dropped = order[:, k:] + first
+        size: Tensor | None
         if self.merge and self.keep is not None:
             x, size = _merge(stream, kept, dropped, prefix)
         else:

@@ -38,9 +38,15 @@ def feature_error(features: Tensor, dense: Tensor, matters: Tensor | None, prefi
     return (weights * error).sum() / weights.sum() / dense.var((0, 1)).mean().clamp_min(1e-12)
 
 
+def _precision(score: Tensor, chance: Tensor) -> Tensor:
+    "Average precision of `score`, where each patch is a lesion with this `chance`."
+    ranked = chance.flatten()[score.flatten().argsort(descending=True)].double() + 1e-12
+    return (ranked * ranked.cumsum(0) / torch.ones_like(ranked).cumsum(0)).sum() / ranked.sum()
+
+
 @quick_products()
 def infidelity(student: PrunedViT, calibration: Calibration, matters: Tensor, start: int | None) -> float:
-    "The head's divergence, or else `feature_error`, of `student`, which has the teacher's blocks before `start`."
+    "How far `student`, which has the teacher's blocks before `start`, is from the teacher."
     streams = (
         student.embed(student.cast(calibration.x[rows])) if start is None else calibration.stream(rows, start)
         for rows in calibration.chunks
@@ -48,7 +54,13 @@ def infidelity(student: PrunedViT, calibration: Calibration, matters: Tensor, st
     features = gather((student.finish(stream, calibration.grid, start or 0) for stream in streams), len(calibration))
     if calibration.task is None:
         return float(feature_error(features, calibration.features, matters, calibration.prefix).nan_to_num(math.inf))
-    return float(calibration.task.divergence(features, calibration.logits).nan_to_num(math.inf))
+    error = calibration.task.divergence(features, calibration.logits)
+    if calibration.task.per_patch:
+        ours, theirs = (
+            calibration.foreground(logits) for logits in (calibration.task.logits(features), calibration.logits)
+        )
+        error = error + 1 - _precision(ours, theirs) / _precision(theirs, theirs)
+    return float(error.nan_to_num(math.inf))
 
 
 @quick_products()
@@ -124,5 +136,5 @@ def _fit_to_head(
     descend(moves, lambda step: loss(used[step % len(used)]), steps=64, rate=3e-3)
     if sum(map(loss, held)) < before:
         for layer, (weight, bias) in zip(layers, changes(), strict=True):
-            layer.weight += directions.T @ weight
-            layer.bias += bias @ directions
+            layer.weight.add_(directions.T @ weight)
+            layer.bias.add_(bias @ directions)

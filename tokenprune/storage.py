@@ -56,5 +56,5 @@ def fingerprint(tensors: Iterable[Tensor], settings: object = None) -> str:
     "The SHA-256 of the values of `tensors`, and of `settings`, which are plain data."
     total = hashlib.sha256(json.dumps(settings).encode())
     for tensor in tensors:
-        total.update(tensor.detach().float().contiguous().numpy(force=True))
+        total.update(tensor.detach().float().contiguous().numpy(force=True).data)
     return total.hexdigest()

@@ -70,6 +70,7 @@ def _scale(part: Any) -> nn.Module:
 
 # %% ../nbs/21_translate.ipynb #7da33bc5
 def _attention(attn: Any, rotate_half: bool) -> Attention:
+    biases: list[Any]
     if _part(attn, "qkv") is not None:
         qkv, biases = _linear(attn, "qkv"), [_part(attn, "q_bias"), None, _part(attn, "v_bias")]
     else:
