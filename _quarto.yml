@@ -10,7 +10,9 @@ format:
     toc: true
     toc-depth: 2
     html-math-method: mathml
-    code-overflow: scroll
+    code-overflow: wrap
+    grid:
+      body-width: 950px
 
 website:
   search: true

@@ -56,22 +56,16 @@ class Run:
     """The measurements on one device."""
 
     def __init__(self, device: str, small: bool) -> None:
-        self.device, self.small, self.dtype = (
-            torch.device(device),
-            small,
-            torch.bfloat16 if device != "cpu" else torch.float32,
-        )
-        self.shapes = (
-            [("small", 224, 8)]
-            if small
-            else [("base", 224, 128), ("base", 518, 16), ("large", 224, 64), ("large", 518, 8)]
-        )
+        self.device, self.dtype = torch.device(device), torch.float32 if device == "cpu" else torch.bfloat16
+        self.shapes = [("base", 224, 128), ("base", 518, 16), ("large", 224, 64), ("large", 518, 8)]
+        self.shapes = [("small", 224, 4)] if small or device == "cpu" else self.shapes
+        self.options = {"depth": 4} if small else {}
         self.setting = cache(self._setting)
 
     def _setting(self, width: str, size: int, batch: int) -> tuple[Any, Tensor]:
         torch.manual_seed(0)
         with self.device:
-            model = timm.create_model(f"vit_{width}_patch14_dinov2", img_size=size, init_values=0.1)
+            model = timm.create_model(f"vit_{width}_patch14_dinov2", img_size=size, init_values=0.1, **self.options)
         return model.eval().to(self.dtype), phantoms(batch, size)[0].to(self.device, self.dtype)
 
     def _race(self, calls: list[Callable[[], object]]) -> Tensor:
@@ -162,11 +156,11 @@ class Run:
 def main() -> int:
     parser = argparse.ArgumentParser("benchmarks.gpu", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--small", action="store_true", help="ViT-S only; always so on a CPU")
+    parser.add_argument("--small", action="store_true", help="four blocks of ViT-S, to check that it runs")
     parser.add_argument("--out", type=Path, default=FOLDER, help="the folder for device-cuda.json or device-cpu.json")
     args, deadline, failed = parser.parse_args(), time.perf_counter() + 540, []
     results = Results(args.out / f"device-{args.device}.json", args.device)
-    for name, measure in Run(args.device, args.small or args.device == "cpu").rows():
+    for name, measure in Run(args.device, args.small).rows():
         if time.perf_counter() > deadline:
             print(f"Out of time before {name!r}; run this again to go on.")
             break

@@ -10,7 +10,7 @@ from benchmarks.photos import row
 from benchmarks.results import Results
 from benchmarks.study import CACHE, Study, study
 
-MINUTES = 3
+MINUTES = 10
 
 
 def _compressed(s: Study, speedup: float, head: bool) -> tp.PrunedViT:
@@ -39,16 +39,15 @@ def _points(root: Path, results: Results, points: list[tuple[int, bool]], depths
 
 
 def targets(root: Path, results: Results) -> None:
-    _points(
-        root, results, [(6, True), (10, True), (3, False), (2, False)], [(6, False), (4, False), (2, True), (1, True)]
-    )
+    _points(root, results, [(6, True), (3, False), (2, False)], [(6, False), (4, False), (2, True), (1, True)])
+
+
+def specialists(root: Path, results: Results) -> None:
+    """The far end of the curve, where `distill` is meant to help."""
+    _points(root, results, [(10, True), (12, True)], [])
     for name in ("brisc", "busi"):
         s = study(root, name)
         results.once(f"{name}/distill, with head/10", partial(row, s, partial(_distilled, s)))
-
-
-def curves(root: Path, results: Results) -> None:
-    _points(root, results, [(12, True)], [])
 
 
 def larger(root: Path, results: Results) -> None:

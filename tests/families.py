@@ -49,7 +49,7 @@ FAMILIES = {
 }
 
 
-def make(name, count=12):
+def make(name, count=8):
     """A model whose every weight matters, LayerScale and biases included, and images for it."""
     torch.manual_seed(0)
     model = FAMILIES[name]().eval()

@@ -99,7 +99,7 @@ def per_channel(values: Any, channels: int) -> tuple[float, ...]:
     values = [float(v) for v in (values if isinstance(values, list | tuple) else [values])]
     return tuple(values if len(values) == channels else [sum(values) / len(values)] * channels)
 
-
+# %% ../nbs/22_backbones.ipynb #3e7984fd
 class Timm(Backbone):
     "timm's plain and rotary vision transformers."
 

@@ -115,7 +115,7 @@ class Batch(NamedTuple):
     masks: Tensor | None = None
     labels: Tensor | None = None
 
-
+# %% ../nbs/12_batches.ipynb #2a272513
 def list_files(images: Images) -> list[Path] | None:
     "The files that a path or a collection of paths names, or `None` for any other kind of `images`."
     paths = [images] if isinstance(images, str | os.PathLike) else images

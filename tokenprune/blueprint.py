@@ -65,7 +65,7 @@ def describe_layer(layer: nn.Module) -> dict[str, Any]:
     values |= {"bias": values["bias"] is not None} if "bias" in values else {}
     return {"kind": kind} | {k: describe_layer(v) if isinstance(v, nn.Module) else v for k, v in values.items()}
 
-
+# %% ../nbs/50_blueprint.ipynb #99e70ae6
 def build_layer(plan: dict[str, Any]) -> nn.Module:
     "The layer that `describe_layer` described."
     if (kind := plan["kind"]) == "Sequential":
@@ -91,7 +91,7 @@ def all_tensors(model: nn.Module) -> dict[str, Tensor]:
     "Parameters and buffers by name, with those that a state dict leaves out."
     return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
 
-
+# %% ../nbs/50_blueprint.ipynb #ba3b8434
 def describe(model: PrunedViT) -> dict[str, Any]:
     "The blueprint of `model`."
     try:
@@ -111,7 +111,7 @@ def describe(model: PrunedViT) -> dict[str, Any]:
         "preprocess": preprocess,
     }
 
-
+# %% ../nbs/50_blueprint.ipynb #59a90a4b
 def build(plan: dict[str, Any], tensors: dict[str, Tensor]) -> PrunedViT:
     "The model that a blueprint describes, holding `tensors`, in eval mode."
     with torch.device("meta"):

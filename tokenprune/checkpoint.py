@@ -52,7 +52,7 @@ def is_ours(path: Path) -> bool:
     except (OSError, ValueError, AttributeError, SafetensorError):  # our own damaged weights may be replaced
         return path.name == WEIGHTS and path.is_file() and is_ours(path.with_name(MODEL))
 
-
+# %% ../nbs/51_checkpoint.ipynb #cc73305f
 def check_destination(folder: PathLike) -> Path:
     "`folder` as a path, unless saving there would overwrite something that `save` did not write."
     folder = Path(folder).expanduser()
@@ -141,7 +141,7 @@ def locate(folder: PathLike, name: str) -> Path:
             return path
     raise ValueError(f"{folder} is not a whole tokenprune checkpoint: it has no {name}")
 
-
+# %% ../nbs/51_checkpoint.ipynb #1b5facef
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))

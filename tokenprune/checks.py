@@ -28,7 +28,7 @@ def check_number(
         raise ValueError(f"{name} must be {' and '.join(bounds)}, got {value}")
     return number
 
-
+# %% ../nbs/00_checks.ipynb #e6cd5622
 def check_count(name: str, value: object, low: int = 0, high: float = math.inf) -> int:
     "`value` as a whole number from `low` to `high`."
     if isinstance(value, bool) or not isinstance(value, Integral):
@@ -41,7 +41,7 @@ def check_finite(name: str, value: Tensor) -> None:
     if not bool(torch.isfinite(value).all()):
         raise ValueError(f"{name} must be finite, got {int((~torch.isfinite(value)).sum())} NaN or infinite values")
 
-
+# %% ../nbs/00_checks.ipynb #579c9538
 def one_budget(**budgets: object) -> str:
     "The name of the only budget that is not `None`."
     given = [name for name, value in budgets.items() if value is not None]

@@ -32,17 +32,17 @@ def check_tokens(Z: Tensor, P_L: Tensor | None = None) -> None:
     if P_L.ndim != 2 or P_L.shape[0] != Z.shape[-1] or P_L.shape[1] == 0:
         raise ValueError(f"the projector P_L must have shape ({Z.shape[-1]}, r) to match Z, got {tuple(P_L.shape)}")
 
-
+# %% ../nbs/01_coverage.ipynb #4eb2caa1
 def has_values(x: Tensor) -> bool:
     "Whether `x` can be read: not while compiling, nor on the meta device."
     return not (torch.compiler.is_compiling() or x.is_meta)
 
-
+# %% ../nbs/01_coverage.ipynb #83c732b4
 def result_dtype(x: Tensor) -> torch.dtype:
     "The type of a statistic of `x`: float32 or wider."
     return torch.promote_types(x.dtype, torch.float32)
 
-
+# %% ../nbs/01_coverage.ipynb #837a0f27
 def project(Z: Tensor, P_L: Tensor | None = None) -> Tensor:
     "`Z @ P_L` in float64, checked."
     check_tokens(Z, P_L)
@@ -81,7 +81,7 @@ def gram(Y: Tensor, weights: Tensor) -> Tensor:
     "`Yᵀ diag(weights) Y`, shape `(..., r, r)`."
     return Y.mT @ (Y * weights[..., None])
 
-
+# %% ../nbs/01_coverage.ipynb #0c34ca62
 def denoise(eigenvalues: Tensor) -> Tensor:
     "Ascending float64 eigenvalues, with those that are only rounding error set to zero."
     noise = eigenvalues < 1e-14 * eigenvalues[..., -1:]
@@ -96,7 +96,7 @@ def rate_scale(n: int, width: int, distortion: float) -> float:
     "The factor `d / (n δ²)` of the coding rate."
     return width / (max(n, 1) * check_number("distortion", distortion, 0, above=True) ** 2)
 
-
+# %% ../nbs/01_coverage.ipynb #9e2f718f
 def coding_rate(Z: Tensor, P_L: Tensor | None = None, mask: Tensor | None = None, *, distortion: float = 0.5) -> Tensor:
     "`½ logdet(I + d / (n δ²) YᵀY)` over the kept rows of `Y = Z @ P_L`, shape `(...)`."
     Y = project(Z, P_L)
@@ -118,7 +118,7 @@ def effective_rank(eigenvalues: Tensor, count: Tensor) -> Tensor:
     entropy = -(p * p.log()).sum(-1) - zeros * RANKME_FLOOR * math.log(RANKME_FLOOR)
     return entropy.exp() * (top[..., 0] > 0)
 
-
+# %% ../nbs/01_coverage.ipynb #59e27cee
 def rankme(Z: Tensor, P_L: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
     "The effective rank of the kept rows of `Z @ P_L`, shape `(...)`."
     Y = project(Z, P_L)

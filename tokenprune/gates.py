@@ -42,7 +42,7 @@ def take(x: Tensor, rows: Tensor) -> Tensor:
     "The tokens of `x` `(images, tokens, ...)` at `rows`, shaped like `rows`."
     return x.flatten(0, 1).index_select(0, rows.flatten()).reshape(*rows.shape, *x.shape[2:])
 
-
+# %% ../nbs/25_gates.ipynb #9b5c92dd
 def _merge(stream: Stream, kept: Tensor, dropped: Tensor, prefix: int) -> tuple[Tensor, Tensor]:
     "The kept tokens with the dropped ones averaged in, and their sizes."
     x = stream.x

@@ -21,7 +21,7 @@ def masks_needed(recall: float) -> int:
         raise ValueError("recall must be below 1, which no number of masks can promise; keep=1.0 drops nothing")
     return max(1, math.ceil(recall / (1 - recall) - 1e-9))
 
-
+# %% ../nbs/06_guarantee.ipynb #1d9ee92a
 def check_enough(recall: float, count: int) -> None:
     "Refuse a target that `count` independent scans cannot support."
     if count < masks_needed(recall):
@@ -30,7 +30,7 @@ def check_enough(recall: float, count: int) -> None:
             f"each of another patient or group; got {count}"
         )
 
-
+# %% ../nbs/06_guarantee.ipynb #7813cb78
 def recall_threshold(score: Tensor, lesion: Tensor, recall: float, groups: Tensor | None = None) -> float:
     "The highest safe threshold on `score` `(scans, patches)`, given each patch's `lesion` area and each scan's group."
     lesion = lesion.to(score.device, torch.float64)

@@ -19,18 +19,18 @@ def logistic_noise(like: Tensor, generator: torch.Generator | None = None) -> Te
     uniform = torch.rand(like.shape, generator=generator, dtype=result_dtype(like), device=device)
     return uniform.logit(torch.finfo(uniform.dtype).eps).to(like.device)
 
-
+# %% ../nbs/02_gumbel.ipynb #a1f33957
 def threshold_mask(theta: Tensor) -> Tensor:
     "The mask without noise: 1 where `theta > 0` and 0 elsewhere, in `theta`'s type."
     return (theta > 0).to(theta.dtype)
 
-
+# %% ../nbs/02_gumbel.ipynb #ac0f400c
 def gate(logits: Tensor, tau: float, hard: bool = True) -> Tensor:
     "`sigmoid(logits / tau)`; with `hard`, exactly 0 or 1 but with that gradient."
     soft = torch.sigmoid(logits / tau)
     return threshold_mask(logits) + (soft - soft.detach()) if hard else soft
 
-
+# %% ../nbs/02_gumbel.ipynb #25b77a56
 def gumbel_sigmoid(
     theta: Tensor, tau: float = 0.5, hard: bool = True, generator: torch.Generator | None = None
 ) -> Tensor:

@@ -46,7 +46,7 @@ def columns(attn: Attention, heads: Iterable[int]) -> Tensor:
     chosen = torch.tensor([head in set(heads) for head in attn.heads], dtype=torch.bool, device=attn.proj.weight.device)
     return chosen.repeat_interleave(attn.head_dim)
 
-
+# %% ../nbs/40_heads.ipynb #0accd215
 def cut_heads(attn: Attention, heads: set[int]) -> None:
     "Delete `heads` from `attn`, in place."
     kept, trainable = ~columns(attn, heads), attn.proj.weight.requires_grad
@@ -62,7 +62,7 @@ def cut_heads(attn: Attention, heads: set[int]) -> None:
     attn.heads = [head for head in attn.heads if head not in heads]
     attn.requires_grad_(trainable)
 
-
+# %% ../nbs/40_heads.ipynb #0d119b9a
 def void_guarantee(model: PrunedViT, changed: Iterable[int]) -> None:
     "A recall guarantee rests on the blocks before the gate, so it ends when one of them changes."
     if any(block < int(gate) for block in changed for gate in model.gates):
@@ -79,7 +79,7 @@ def mask_heads(model: nn.Module, plan: Plan) -> PrunedViT:
         void_guarantee(masked, checked)
     return masked
 
-
+# %% ../nbs/40_heads.ipynb #38378208
 def remove_heads(model: nn.Module, plan: Plan) -> PrunedViT:
     "A smaller copy of `model` without the heads in `plan`. It equals `mask_heads`, with no repair."
     with fitting():

@@ -39,7 +39,7 @@ _NO_PICTURE = re.compile(rb"1\.2\.840\.10008\.(1\.3\.10|5\.1\.4\.1\.1\.((9|11|88
 class MissingPath(FileNotFoundError, ValueError):
     "A path that does not exist, which is both a missing file and a bad argument."
 
-
+# %% ../nbs/10_images.ipynb #bc0ebd3b
 def check_path(path: PathLike) -> Path:
     "`path` as a `Path` that exists."
     if not isinstance(path, str | os.PathLike):
@@ -349,17 +349,17 @@ def read_slices(path: PathLike) -> Tensor:
     with _reading(path) as (file, kind):
         return torch.from_numpy(np.require(_READERS[kind](file, False), requirements=("C", "W"))).permute(0, 3, 1, 2)
 
-
+# %% ../nbs/10_images.ipynb #e6a86ae6
 def unit_range(pixels: Tensor) -> Tensor:
     "8-bit pixels as floats in [0, 1]; floats as they are."
     return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels
 
-
+# %% ../nbs/10_images.ipynb #6d5ffb03
 def read_image(path: PathLike) -> Tensor:
     "Float pixels in [0, 1] as a viewer would show them: `(3, H, W)`, or `(slices, 3, H, W)` for a volume."
     return unit_range(read_slices(path)).expand(-1, 3, -1, -1).squeeze(0).contiguous()
 
-
+# %% ../nbs/10_images.ipynb #0a370783
 def count_slices(path: PathLike) -> int:
     "How many images a file holds, from its header alone."
     with _reading(path) as (file, kind):
@@ -383,7 +383,7 @@ def lesion_pixels(values: Array) -> Array:
     speckled = len(whites) > bright.sum() / 2 and whites.min() < peak
     return bright if speckled or flat.sum() < faint.sum() / 4 else marked
 
-
+# %% ../nbs/10_images.ipynb #5ee24ee5
 def read_mask(path: PathLike) -> Tensor:
     "Where the lesion is: boolean `(H, W)`, or `(slices, H, W)` for a volume, oriented as `read_image` would."
     with _reading(path) as (file, kind):

@@ -32,7 +32,7 @@ class Sensitivity(NamedTuple):
     fisher: dict[int, Tensor]  # of the gradient with respect to them
     weights: Tensor  # (blocks, images, tokens): how much each token's error counts in a repair
 
-
+# %% ../nbs/42_importance.ipynb #fc0203c9
 @quick_products()
 def sensitivity(calibration: Calibration) -> Sensitivity:
     "Run the teacher's blocks forward and backward, on every token."
@@ -64,7 +64,7 @@ def sensitivity(calibration: Calibration) -> Sensitivity:
     covariance = {number: ridge.moments()[1] for number, ridge in moments.items()}
     return Sensitivity(covariance, fisher, weight / weight.mean((1, 2), keepdim=True))
 
-
+# %% ../nbs/42_importance.ipynb #659e8aa7
 def removal_cost(found: Sensitivity, block: int, attn: Attention, heads: set[int]) -> float:
     "The estimated cost of removing `heads` from `block` and repairing."
     gone, covariance = columns(attn, heads), found.covariance[block]
@@ -104,7 +104,7 @@ def choose_heads(model: PrunedViT, found: Sensitivity, count: int, among: range)
         costs |= offers(number)
     return {number: heads for number, heads in plan.items() if heads}
 
-
+# %% ../nbs/42_importance.ipynb #6affc624
 def without_heads(calibration: Calibration, found: Sensitivity, count: int, among: range) -> PrunedViT:
     "The teacher less the `count` cheapest heads of the blocks `among`, which are repaired."
     student = prunable(calibration.teacher)
@@ -115,7 +115,7 @@ def without_heads(calibration: Calibration, found: Sensitivity, count: int, amon
     void_guarantee(student, plan)
     return student
 
-
+# %% ../nbs/42_importance.ipynb #7a45fa22
 def prune_heads(model: nn.Module, images: Images, *, remove: int, head: Head | None = None) -> PrunedViT:
     "A copy of `model` with `remove` heads chosen, deleted, and made up for by the layers that remain."
     with fitting():

@@ -63,7 +63,7 @@ def linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
         layer.bias = nn.Parameter(bias.detach().clone())
     return layer
 
-
+# %% ../nbs/20_layers.ipynb #92614a04
 class Scale(nn.Module):
     "LayerScale: one learned gain per channel."
 
@@ -177,12 +177,12 @@ class Mlp(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.fc2(self.units(x))
 
-
+# %% ../nbs/20_layers.ipynb #764340ac
 def add_branch(x: Tensor, branch: Tensor, scale: nn.Module) -> Tensor:
     "`x + scale(branch)`, in one pass over memory."
     return torch.addcmul(x, branch, scale.gamma) if isinstance(scale, Scale) else x + branch
 
-
+# %% ../nbs/20_layers.ipynb #9461c9cb
 class Block(nn.Module):
     "A pre-norm transformer block."
 

@@ -60,7 +60,7 @@ def rarity(calibration: Calibration, block: int) -> Tensor:
         scores.append(score.lerp(neighbours(score[..., None], grid)[..., 0], 0.15))
     return torch.cat(scores)
 
-
+# %% ../nbs/32_lesions.ipynb #bb732e19
 def _attribution(calibration: Calibration, rows: slice) -> Tensor:
     "How much each patch's departure from the mean feature moves the head's confidence in its answer."
     assert calibration.task is not None
@@ -114,7 +114,7 @@ def fit_scout(
     scout.projection.offset.copy_(mix(whitening.offset.permute(1, 2, 0)).permute(2, 0, 1) + place())
     return scout.to(tokens.dtype)
 
-
+# %% ../nbs/32_lesions.ipynb #c2f63a09
 def teach_scout(calibration: Calibration, block: int, matters: Tensor) -> Scout:
     "The scout for the gate before `block`, given the `importance` of the calibration images' patches."
     tokens, grid = calibration.tokens(block), calibration.grid

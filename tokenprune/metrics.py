@@ -33,7 +33,7 @@ def precision_by_weight(score: Tensor, truth: Tensor) -> Callable[[Tensor], Tens
 
     return average_precision
 
-
+# %% ../nbs/53_metrics.ipynb #0c9dc81b
 def f1(guess: Tensor, truth: Tensor, classes: int) -> float:
     "F1 of class 1 where there are two classes, and else the mean over the classes that occur."
     hits = truth[guess == truth].bincount(minlength=classes)
@@ -41,7 +41,7 @@ def f1(guess: Tensor, truth: Tensor, classes: int) -> float:
     scores = 2 * hits.double() / both.clamp_min(1)
     return float(scores[1] if classes == 2 else scores[both > 0].mean())
 
-
+# %% ../nbs/53_metrics.ipynb #13649b79
 def bootstrap(statistic: Callable[[Tensor], Tensor], images: int) -> list[float]:
     "The interval of a `statistic` of image weights."
     draws = torch.randint(images, (200, images), generator=torch.Generator().manual_seed(0))

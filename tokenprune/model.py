@@ -36,14 +36,14 @@ class Part(NamedTuple):
     inputs: Tensor
     rows: Tensor
 
-
+# %% ../nbs/26_model.ipynb #e34f83c3
 class Trace(NamedTuple):
     "A pass through the blocks, before the read-out."
 
     parts: list[Part]  # dropped at each gate, then the survivors, then each prefix token
     cuts: list[Cut]
 
-
+# %% ../nbs/26_model.ipynb #52341a5d
 def assemble(parts: Sequence[Part], values: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
     "Put each part's `values` in its rows of an `(images, tokens)` grid. A later part overwrites an earlier one."
     out = values[0].new_empty(shape[0] * shape[1], values[0].shape[-1])
@@ -267,26 +267,26 @@ def count_parameters(model: nn.Module) -> int:
     "The number of parameters, frozen or not."
     return sum(parameter.numel() for parameter in model.parameters())
 
-
+# %% ../nbs/26_model.ipynb #a445a889
 def probe_image(model: PrunedViT) -> Tensor:
     "One fixed image of noise that `model` accepts."
     channels, size, _ = model.backbone.geometry(model.host)
     return model.cast(torch.randn(1, channels, *size, generator=torch.Generator().manual_seed(0)))
 
-
+# %% ../nbs/26_model.ipynb #6a90f8bf
 def agree(a: Tensor, b: Tensor) -> bool:
     "Whether two outputs are equal up to the rounding of their dtype."
     tolerance = max(1e-3, 16 * torch.finfo(a.dtype).eps)
     return a.shape == b.shape and bool((a.float() - b.float()).norm() <= tolerance * b.float().norm())
 
-
+# %% ../nbs/26_model.ipynb #44126926
 def library_of(model: nn.Module) -> str:
     "The key in `BACKBONES` for a model, pruned or not."
     if isinstance(model, PrunedViT):
         return model.library
     return "transformers" if type(model).__module__.startswith("transformers.") else "timm"
 
-
+# %% ../nbs/26_model.ipynb #73fbe120
 @contextmanager
 def evaluating(*models: nn.Module) -> Iterator[None]:
     "Eval mode for a while; then every layer gets its own mode back."
@@ -299,7 +299,7 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
         for module, training in modes:
             module.training = training
 
-
+# %% ../nbs/26_model.ipynb #32145ac6
 def _translate(model: nn.Module) -> PrunedViT:
     library = library_of(model)
     host, blocks, norm = BACKBONES[library].split(model)

@@ -67,7 +67,7 @@ def plot_budgets(chosen: Selection) -> Figure:
     right.set(xlabel="Patches kept, k", ylabel="μ, patches per unit")
     return figure
 
-
+# %% ../nbs/55_plots.ipynb #e6a03a16
 def plot_heads(scores: Tensor) -> Figure:
     "A map of `score_heads`. Heads that are gone are blank."
     figure = Figure(figsize=(5.5, 1.2 + 0.25 * scores.shape[1]), dpi=90, layout="constrained")

@@ -103,7 +103,7 @@ class EnergyProblem(Problem):
         gain = self.tokens(rows).square().sum(-1)
         return (gain * mask).sum(-1), gain
 
-
+# %% ../nbs/03a_problem.ipynb #606189f5
 def _spectrum(Y: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     "The eigenvalues of the kept tokens' Gram matrix, and every token's squared length along each eigenvector."
     eigenvalues, vectors = torch.linalg.eigh(gram(Y, mask.to(Y)))
@@ -259,7 +259,7 @@ def lowest(score: Tensor, count: Tensor) -> Tensor:
     chosen = torch.arange(score.shape[-1], device=score.device) < count[..., None]
     return torch.zeros_like(chosen).scatter(-1, order, chosen)
 
-
+# %% ../nbs/03a_problem.ipynb #ab4e302d
 def _to_add(mask: Tensor, gain: Tensor, gap: Tensor, least: int) -> Tensor:
     "The dropped tokens that should close `gap`, and at least `least` of them."
     best = gain.where(~mask, 0).clamp_min(0).sort(descending=True).values

@@ -29,7 +29,7 @@ def token_weights(matters: Tensor, prefix: int, prefix_share: float = 0.0) -> Te
     weights = 1 + (matters / matters.mean().clamp_min(1e-6)).clamp_max(20)
     return F.pad(weights, (prefix, 0), value=prefix_share * 2 * matters.shape[1] / max(prefix, 1))
 
-
+# %% ../nbs/33_readout.ipynb #173e6e98
 def feature_error(features: Tensor, dense: Tensor, matters: Tensor | None, prefix: int) -> Tensor:
     "The weighted squared error of `features`, as a share of the variance of the `dense` ones."
     dense = dense.float()
@@ -37,7 +37,7 @@ def feature_error(features: Tensor, dense: Tensor, matters: Tensor | None, prefi
     error = (features.float() - dense).square().mean(-1)
     return (weights * error).sum() / weights.sum() / dense.var((0, 1)).mean().clamp_min(1e-12)
 
-
+# %% ../nbs/33_readout.ipynb #de30350f
 def _precision(score: Tensor, chance: Tensor) -> Tensor:
     "Average precision of `score`, where each patch is a lesion with this `chance`."
     ranked = chance.flatten()[score.flatten().argsort(descending=True)].double() + 1e-12
@@ -62,14 +62,14 @@ def infidelity(student: PrunedViT, calibration: Calibration, matters: Tensor, st
         error = error + 1 - _precision(ours, theirs) / _precision(theirs, theirs)
     return float(error.nan_to_num(math.inf))
 
-
+# %% ../nbs/33_readout.ipynb #cd28614e
 @quick_products()
 def trace_all(student: PrunedViT, calibration: Calibration, start: int) -> Traces:
     "Run `student`, whose blocks before `start` are the teacher's, on every calibration image."
     streams = (calibration.stream(rows, start) for rows in calibration.chunks)
     return [student.trace(stream, calibration.grid, start).parts for stream in streams]
 
-
+# %% ../nbs/33_readout.ipynb #6e563ce3
 def fit_readout(student: PrunedViT, calibration: Calibration, traces: Traces, matters: Tensor | None) -> None:
     "Give `student` its read-out."
     features, gates = calibration.features, len(student.gates)

@@ -35,14 +35,14 @@ class Annotated(NamedTuple):
     lesion: Tensor
     groups: Tensor
 
-
+# %% ../nbs/34_recall.ipynb #49b6185e
 def lesion_by_patch(model: PrunedViT, masks: Tensor) -> Tensor:
     "The share of each patch that is lesion, from masks `(scans, height, width)` at the input size."
     (rows, columns), (high, wide) = model.grid(masks), model.backbone.geometry(model.host)[2]
     masks = F.pad(masks.float(), (0, columns * wide - masks.shape[2], 0, rows * high - masks.shape[1]))
     return F.avg_pool2d(masks[:, None], (high, wide)).flatten(1)
 
-
+# %% ../nbs/34_recall.ipynb #a7996ec5
 def _group_names(images: Images, groups: Groups | None) -> list[Hashable] | None:
     names = None if groups is None else list(groups.tolist() if isinstance(groups, Tensor) else groups)
     if (files := list_files(images)) is None:

@@ -21,7 +21,7 @@ def held_back(chunk: int) -> bool:
     "Whether the batch with this number checks a fit."
     return chunk % 4 == 3
 
-
+# %% ../nbs/31_repair.ipynb #c85adf31
 class Ridge:
     "Streams `(x, y)` pairs, then solves for the linear map from one to the other."
 
@@ -84,7 +84,7 @@ def descend(module: T, loss: Callable[[int], Tensor], steps: int, rate: float, d
             optimiser.zero_grad()
     return module
 
-
+# %% ../nbs/31_repair.ipynb #bf6658c2
 def schedule(progress: float) -> float:
     "The share of the peak learning rate: up in the first twentieth, then straight down to zero."
     return max(0.0, min(20 * progress, (1 - progress) / 0.95))

@@ -25,7 +25,7 @@ def tiny_vit(**options: Any) -> nn.Module:
                 nn.init.normal_(layer.weight, std=0.7 * layer.in_features**-0.5)
     return model.eval()
 
-
+# %% ../nbs/27_samples.ipynb #a597888c
 def phantoms(count: int, size: int = 64, seed: int = 0) -> tuple[Tensor, Tensor]:
     "`count` scans `(count, 3, size, size)` of a mottled disc with one bright lesion, and their boolean masks."
     generator = torch.Generator().manual_seed(seed)

@@ -17,7 +17,7 @@ def standardise(x: Tensor) -> Tensor:
     "Each token with zero mean and unit variance."
     return F.layer_norm(x, x.shape[-1:])
 
-
+# %% ../nbs/24_scorers.ipynb #79e454ac
 def _on_grid(values: Tensor, grid: tuple[int, int]) -> Tensor:
     "`(channels, rows, columns)` as `(patches, channels)` on `grid`."
     values = values if values.shape[1:] == grid else F.interpolate(values[None], grid, mode="bilinear")[0]
@@ -65,7 +65,7 @@ def neighbours(x: Tensor, grid: tuple[int, int]) -> Tensor:
     "The mean of `x` `(images, patches, channels)` over each patch's 3 × 3 neighbourhood."
     return F.avg_pool2d(x.unflatten(1, grid).permute(0, 3, 1, 2), 3, 1, 1, count_include_pad=False).flatten(2).mT
 
-
+# %% ../nbs/24_scorers.ipynb #69b6b236
 class Spread(nn.Module):
     "A scout's score, blurred and weighted by place."
 

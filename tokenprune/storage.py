@@ -34,7 +34,7 @@ def write_whole(path: Path) -> Iterator[Path]:
     finally:
         scratch.unlink(missing_ok=True)
 
-
+# %% ../nbs/13_storage.ipynb #aa9067f0
 def write_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
     "Write a safetensors file, whole."
     with write_whole(path) as scratch:
@@ -51,7 +51,7 @@ def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
-
+# %% ../nbs/13_storage.ipynb #75cbe042
 def fingerprint(tensors: Iterable[Tensor], settings: object = None) -> str:
     "The SHA-256 of the values of `tensors`, and of `settings`, which are plain data."
     total = hashlib.sha256(json.dumps(settings).encode())

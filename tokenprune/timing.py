@@ -40,18 +40,18 @@ def race(calls: Sequence[Callable[[], object]], device: torch.device, seconds: f
             times.append([timed(call) for call in calls])
     return torch.tensor(times, dtype=torch.float64, device="cpu")
 
-
+# %% ../nbs/52_timing.ipynb #143eaf84
 def ratio(times: Tensor, column: int = 1) -> float:
     "How many times faster a `column` of a race is than its first."
     return float((times[:, 0] / times[:, column]).quantile(0.5))
 
-
+# %% ../nbs/52_timing.ipynb #001e9167
 def caller(model: nn.Module, x: Tensor) -> Callable[[], Any]:
     "`model(x)`, ready to call."
     host = model.host if isinstance(model, PrunedViT) else model
     return partial(model, x, **BACKBONES[library_of(model)].options(host, x))
 
-
+# %% ../nbs/52_timing.ipynb #fbe2d3a6
 def speedup(model: nn.Module, fast: nn.Module, x: Tensor, seconds: float = 3.0, rounds: int = 5) -> float:
     "How many times faster `fast` is than `model` on the batch `x`."
     with evaluating(model, fast):
@@ -77,7 +77,7 @@ def count_flops(call: Callable[[], object]) -> int:
         call()
     return counter.total
 
-
+# %% ../nbs/52_timing.ipynb #4e9beab8
 def hardware(device: torch.device) -> dict[str, Any]:
     "What a timing was measured on."
     lines = cpuinfo.read_text().splitlines() if (cpuinfo := Path("/proc/cpuinfo")).exists() else []
