@@ -3,13 +3,17 @@
 import copy
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 import timm
 import torch
+from PIL import Image
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.testing import assert_close
 
 import tokenprune as tp
+from tokenprune.problem import eigen
 from tokenprune.samples import phantoms, tiny_vit
 
 FUNCTIONALS = (tp.energy, tp.coding_rate, tp.rankme)
@@ -17,14 +21,14 @@ FUNCTIONALS = (tp.energy, tp.coding_rate, tp.rankme)
 
 def _tokens() -> tuple[Tensor, Tensor]:
     Z = torch.randn(4, 96, 48, generator=torch.Generator().manual_seed(0)) * torch.logspace(0, -1, 48)
-    return Z, tp.fit_subspace(Z, 16).projector
+    return Z, tp.fit_subspace(Z, 40).projector
 
 
 def _models() -> list[nn.Module]:
     torch.manual_seed(0)
-    rotary = timm.create_model(
-        "vit_small_patch16_dinov3", embed_dim=128, num_heads=2, depth=4, img_size=64, init_values=1.0
-    )
+    # With a free image size, timm builds the rotary table on the CPU at every call.
+    options = {"embed_dim": 128, "num_heads": 2, "depth": 4, "img_size": 64, "dynamic_img_size": False}
+    rotary = timm.create_model("vit_small_patch16_dinov3", init_values=1.0, **options)
     return [tiny_vit(embed_dim=64), tiny_vit(embed_dim=64, num_classes=5), rotary.eval()]
 
 
@@ -46,13 +50,22 @@ def functionals(device: str) -> None:
 
 def solvers(device: str) -> None:
     Z, P_L = (tensor.to(device) for tensor in _tokens())
-    assert_close(tp.fit_subspace(Z, 16).projector, P_L, atol=1e-4, rtol=0)
+    assert_close(tp.fit_subspace(Z, 40).projector, P_L, atol=1e-4, rtol=0)
     assert tp.gumbel_sigmoid(Z[..., 0], generator=torch.Generator(device)).unique().tolist() == [0, 1]
     for f in FUNCTIONALS:
         results = tp.ConstrainedPruner(1.0, coverage_fn=f).fit_batch(Z, P_L)
         for mask in (torch.stack([r.mask for r in results]), tp.select_tokens(Z, P_L, epsilon=1.0, coverage_fn=f).mask):
             assert mask.device == Z.device
             assert (f(Z.double(), P_L.double()) - f(Z.double(), P_L.double(), mask.double()) <= 1 + 1e-6).all()
+
+
+def spectra(device: str) -> None:
+    for tokens in (0, 5, 200):
+        Y = torch.randn(3, tokens, 64, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+        G = Y.mT @ Y
+        values, vectors = (part.cpu() for part in eigen(G.to(device)))
+        assert_close(values, torch.linalg.eigvalsh(G), atol=1e-11, rtol=0)
+        assert_close(vectors * values[:, None] @ vectors.mT, G, atol=1e-10, rtol=0)
 
 
 def fixed_and_packed_budgets(device: str) -> None:
@@ -92,10 +105,23 @@ def every_fit(device: str) -> None:
             _alike(tp.load(tp.save(fast, folder)).forward_features(x), fast.forward_features(x.to(device)))
 
 
+def files(device: str) -> None:
+    fast = tp.prune_tokens(tiny_vit(embed_dim=64), phantoms(8)[0], keep=0.5)
+    with tempfile.TemporaryDirectory() as folder:
+        Image.effect_mandelbrot((64, 64), (-2, -1, 1, 1), 50).save(path := Path(folder, "scan.png"))
+        expected = fast(fast.preprocess.load(path))
+        assert tp.embed(fast.to(device), path, Path(folder, "out"), progress=False) == {}
+        (shard,) = Path(folder, "out").glob("*.safetensors")
+        _alike(load_file(shard)["pooled"], expected)
+        assert tp.show_kept(fast, path).axes
+
+
 CHECKS: list[Callable[[str], None]] = [
     functionals,
     solvers,
+    spectra,
     fixed_and_packed_budgets,
     no_waiting_for_the_device,
     every_fit,
+    files,
 ]

@@ -1,10 +1,11 @@
 """The device checks and the timings of every feature, offline, on random weights: `python -m benchmarks.gpu`.
 
-It needs the package alone. It stops after nine minutes, and a second run measures what is left.
+It needs the package alone. It starts nothing new after eight minutes, and a second run measures what is left.
 """
 
 import argparse
-import copy
+import bisect
+import math
 import sys
 import time
 import traceback
@@ -26,6 +27,7 @@ from tokenprune.samples import phantoms
 from tokenprune.timing import count_flops, race, ratio
 
 Row = dict[str, Any]
+Shape = tuple[str, int, int]  # the width of the ViT, the size of an image, and the batch
 
 
 def graphed(model: nn.Module, x: Tensor) -> Callable[[], object]:
@@ -44,12 +46,16 @@ def graphed(model: nn.Module, x: Tensor) -> Callable[[], object]:
     return lambda: (graph.replay(), model, output)  # the graph's memory must stay alive
 
 
-def compiled(model: Any) -> nn.Module:
-    """A copy with each block compiled. Equal blocks share their code, so this takes seconds."""
-    model = copy.deepcopy(model)
-    for block in model.blocks:
-        block.compile(fullgraph=True, dynamic=False)
-    return model
+def tome_within(model: nn.Module, x: Tensor, flops: int) -> ToMe:
+    """The ToMe that is nearest to `flops` from below."""
+    tome = ToMe(model, 0)
+
+    def fits(r: int) -> bool:
+        tome.r = r
+        return count_flops(partial(tome, x)) <= flops
+
+    tome.r = bisect.bisect_left(range(math.prod(tome.model.grid(x)) // 2), True, key=fits)
+    return tome
 
 
 class Run:
@@ -59,7 +65,7 @@ class Run:
         self.device, self.dtype = torch.device(device), torch.float32 if device == "cpu" else torch.bfloat16
         self.shapes = [("base", 224, 128), ("base", 518, 16), ("large", 224, 64), ("large", 518, 8)]
         self.shapes = [("small", 224, 4)] if small or device == "cpu" else self.shapes
-        self.options = {"depth": 4} if small else {}
+        self.options = {"depth": 3} if small else {}
         self.setting = cache(self._setting)
 
     def _setting(self, width: str, size: int, batch: int) -> tuple[Any, Tensor]:
@@ -84,39 +90,38 @@ class Run:
             [partial(plain_loop, Z[0], P_L, 1.0, rankme_of), partial(pruner.fit_batch, Z, P_L), select],
             self.device,
             0,
-            1,
+            3 if Z.is_cuda else 1,
         )
         results = pruner.fit_batch(Z, P_L)
         row = {"fit_batch_speedup": len(Z) * ratio(times, 1), "select_tokens_speedup": len(Z) * ratio(times, 2)}
         trajectories = [[float(mu) for mu in result.mu_trajectory] for result in results[:4]]
-        return row | {"plain_loop_ms": 1e3 * float(times[0, 0]), "k": [int(r.k) for r in results], "mu": trajectories}
+        return row | {
+            "plain_loop_ms": 1e3 * float(times[:, 0].median()),
+            "k": [int(r.k) for r in results],
+            "mu": trajectories,
+        }
 
-    def tokens(self, shape: tuple[str, int, int], compile: bool) -> Row:
+    def tokens(self, shape: Shape, compile: bool) -> Row:
         model, x = self.setting(*shape)
         fast = tp.prune_tokens(model, x[:8], keep=0.25)
         dense, ours = (count_flops(partial(m, x[:1])) for m in (model, fast))
+        models = [model, fast]
+        if not compile or (x.is_cuda and shape == self.shapes[0]):  # ToMe takes minutes to compile
+            models.append(tome_within(model, x[:1], ours))
         if compile:
             torch.compiler.reset()
-            models = [compiled(model), compiled(fast)]
-        else:  # the ToMe that is nearest in FLOPs from below
-            low, high = 1, fast.grid(x)[0] * fast.grid(x)[1] // 2
-            tome = ToMe(model, high)
-            while low < high:
-                tome.r = (low + high) // 2
-                low, high = (low, tome.r) if count_flops(partial(tome, x[:1])) <= ours else (tome.r + 1, high)
-            tome.r = high
-            models = [model, fast, tome]
+            models = [torch.compile(m, fullgraph=True, dynamic=False) for m in models]
         times = self._race([graphed(m, x) for m in models])
         rates = {
             name: len(x) / float(t.median()) for name, t in zip(("dense", "tokenprune", "ToMe"), times.T, strict=False)
         }
         return {"speedup": ratio(times), "flop_ratio": dense / ours, "batch": len(x), "images_per_second": rates}
 
-    def packed(self) -> Row:
+    def packed(self, repeats: int) -> Row:
         model, x = self.setting(*self.shapes[0])
-        packed = tp.prune_tokens(model, x[:8], epsilon=0.3)
+        packed, x = tp.prune_tokens(model, x[:8], epsilon=0.3), x.repeat(repeats, 1, 1, 1)
         fixed = tp.prune_tokens(model, x[:8], keep=float(packed.select(x).mask.float().mean()))
-        return {"share_of_fixed_speed": ratio(self._race([partial(fixed, x), partial(packed, x)]))}
+        return {"share_of_fixed_speed": ratio(self._race([partial(fixed, x), partial(packed, x)])), "batch": len(x)}
 
     def heads(self) -> Row:
         model, x = self.setting(*self.shapes[0])
@@ -128,12 +133,26 @@ class Run:
     def compress(self) -> Row:
         model, x = self.setting(*self.shapes[0])
         start = time.perf_counter()
-        fast = tp.compress(model, x, speedup=3, batch_size=len(x), progress=False)
+        fast = tp.compress(model, x, speedup=2, batch_size=len(x), progress=False)
         return {
-            "asked": 3,
+            "asked": 2,
             "seconds": time.perf_counter() - start,
             "speedup": ratio(self._race([partial(m, x) for m in (model, fast)])),
         }
+
+    def fits(self) -> Row:
+        """Seconds for each fit, on the first shape's batch of images."""
+        model, x = self.setting(*self.shapes[0])
+        seconds = {}
+        for fit, options in {
+            tp.prune_tokens: {"keep": 0.25},
+            tp.prune_heads: {"remove": 4},
+            tp.prune_blocks: {"remove": 2},
+        }.items():
+            start = time.perf_counter()
+            fit(model, x, **options)
+            seconds[fit.__name__] = time.perf_counter() - start
+        return seconds
 
     def check(self, check: Callable[[str], None]) -> Row:
         check(str(self.device))
@@ -141,12 +160,8 @@ class Run:
 
     def rows(self) -> Iterator[tuple[str, Callable[[], Row]]]:
         yield from ((f"check/{check.__name__}", partial(self.check, check)) for check in CHECKS)
-        yield from {
-            "pruner": self.pruner,
-            "heads": self.heads,
-            "packed": self.packed,
-            "compress": self.compress,
-        }.items()
+        yield from ((measure.__name__, measure) for measure in (self.pruner, self.heads, self.compress, self.fits))
+        yield from ((f"packed/{repeats}", partial(self.packed, repeats)) for repeats in (1, 4))
         for compile in (False, True):
             for shape in self.shapes:
                 name = f"tokens/ViT-{shape[0][0].upper()} at {shape[1]}, {'compiled' if compile else 'eager'}"
@@ -156,9 +171,9 @@ class Run:
 def main() -> int:
     parser = argparse.ArgumentParser("benchmarks.gpu", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--small", action="store_true", help="four blocks of ViT-S, to check that it runs")
+    parser.add_argument("--small", action="store_true", help="three blocks of ViT-S, to check that it runs")
     parser.add_argument("--out", type=Path, default=FOLDER, help="the folder for device-cuda.json or device-cpu.json")
-    args, deadline, failed = parser.parse_args(), time.perf_counter() + 540, []
+    args, deadline, failed = parser.parse_args(), time.perf_counter() + 480, []
     results = Results(args.out / f"device-{args.device}.json", args.device)
     for name, measure in Run(args.device, args.small).rows():
         if time.perf_counter() > deadline:

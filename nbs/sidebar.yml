@@ -23,7 +23,7 @@ website:
         contents:
           [30_calibration.ipynb, 31_repair.ipynb, 32_lesions.ipynb, 33_readout.ipynb, 34_recall.ipynb, 35_tokens.ipynb]
       - section: 5. Heads and depth
-        contents: [40_heads.ipynb, 41_restore.ipynb, 42_importance.ipynb, 43_depth.ipynb]
+        contents: [40_heads.ipynb, 41_restore.ipynb, 42_importance.ipynb, 43_width.ipynb, 44_depth.ipynb]
       - section: 6. Checkpoints and evidence
         contents:
           [50_blueprint.ipynb, 51_checkpoint.ipynb, 52_timing.ipynb, 53_metrics.ipynb, 54_evaluation.ipynb, 55_plots.ipynb]

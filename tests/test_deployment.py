@@ -27,6 +27,16 @@ def test_one_graph_and_export(name):
 
 
 @torch.no_grad()
+def test_blocks_compile_one_by_one():
+    fast, x = pruned("dinov2")
+    expected = fast(x)
+    torch.compiler.reset()
+    for block in fast.blocks:
+        block.compile(fullgraph=True, backend="eager")
+    assert_close(fast(x), expected)
+
+
+@torch.no_grad()
 def test_the_default_compiler():
     fast, x = pruned("dinov2")
     assert_close(torch.compile(fast, fullgraph=True)(x), fast(x), atol=1e-4, rtol=1e-4)

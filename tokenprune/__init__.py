@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/80_reference.ipynb #6cb38ad8
+# %% ../nbs/80_reference.ipynb #94016c16
 from importlib import import_module
 from typing import Any
 
@@ -22,7 +22,8 @@ _PUBLIC = {
     "model": "prunable PrunedViT",
     "tokens": "prune_tokens",
     "heads": "mask_heads remove_heads",
-    "importance": "score_heads prune_heads",
+    "importance": "score_heads",
+    "width": "prune_heads",
     "depth": "prune_blocks",
     "search": "compress",
     "specialist": "distill",

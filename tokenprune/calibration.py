@@ -6,7 +6,7 @@
 __all__ = ['Head', 'MAX_IMAGES', 'MAX_VALUES', 'Task', 'find_task', 'fitting', 'reader', 'check_size', 'check_alike', 'gather',
            'Calibration']
 
-# %% ../nbs/30_calibration.ipynb #9a1cd1cb
+# %% ../nbs/30_calibration.ipynb #5b19a0ec
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ from .kernels import quick_products
 from .layers import Stream
 from .model import PrunedViT
 
-# %% ../nbs/30_calibration.ipynb #bf0431d3
+# %% ../nbs/30_calibration.ipynb #be3840fe
 Head = Callable[[Tensor], Tensor]
 
 
@@ -65,7 +65,7 @@ class Task:
         guess, truth = self.logits(features).log_softmax(-1), dense_logits.log_softmax(-1)
         return (truth.exp() * (truth - guess)).sum(-1).mean()
 
-# %% ../nbs/30_calibration.ipynb #07c33fc9
+# %% ../nbs/30_calibration.ipynb #0cff7b26
 def find_task(model: PrunedViT, head: Head | None, x: Tensor) -> Task | None:
     "The task of `head`, or else of `model`'s own classifier, or `None`."
     features = model.forward_features(model.cast(x[:1]))
@@ -76,7 +76,7 @@ def find_task(model: PrunedViT, head: Head | None, x: Tensor) -> Task | None:
         return Task(lambda f: torch.as_tensor(model.backbone.logits(host, f)), features, model.num_prefix_tokens)
     return Task(head, features, model.num_prefix_tokens)
 
-# %% ../nbs/30_calibration.ipynb #aa5da561
+# %% ../nbs/30_calibration.ipynb #6144db9f
 MAX_IMAGES, MAX_VALUES = 256, 2**27
 
 
@@ -87,7 +87,7 @@ def fitting() -> Iterator[None]:
         torch.default_generator.manual_seed(0)
         yield
 
-# %% ../nbs/30_calibration.ipynb #1352aeb0
+# %% ../nbs/30_calibration.ipynb #b427003f
 def reader(model: PrunedViT, images: Images) -> Preprocess:
     "How to read `images`. Tensors need only the channel count, so they work where the normalisation is unknown."
     if list_files(images) is not None:
@@ -95,7 +95,7 @@ def reader(model: PrunedViT, images: Images) -> Preprocess:
     channels, size, _ = model.backbone.geometry(model.host)
     return Preprocess(size, (0.0,) * channels, (1.0,) * channels)
 
-# %% ../nbs/30_calibration.ipynb #8656d207
+# %% ../nbs/30_calibration.ipynb #e114d67d
 def check_size(model: PrunedViT, x: Tensor) -> Stream:
     "The embedding of the first of images `x`, or an error if the model does not take their size."
     try:
@@ -106,14 +106,14 @@ def check_size(model: PrunedViT, x: Tensor) -> Stream:
             f"images must be of a size the model takes, such as {expected}, got {tuple(x.shape[2:])}"
         ) from error
 
-# %% ../nbs/30_calibration.ipynb #da1fc191
+# %% ../nbs/30_calibration.ipynb #611d65b9
 def check_alike(dense: PrunedViT, pruned: PrunedViT, x: Tensor) -> None:
     "Refuse two models whose outputs on images `x` cannot be compared."
     found = [(tuple(t.shape[1:]), str(t.device), t.dtype) for t in (check_size(each, x).x for each in (dense, pruned))]
     if found[0] != found[1]:
         raise ValueError(f"model and fast must match in tokens, width, device and dtype, got {found[0]} and {found[1]}")
 
-# %% ../nbs/30_calibration.ipynb #e80379fc
+# %% ../nbs/30_calibration.ipynb #b2fa62b3
 def gather(chunks: Iterable[Tensor], count: int) -> Tensor:
     "`torch.cat` of `chunks` with `count` rows in all, without holding them twice."
     out, done = torch.empty(0), 0
@@ -122,7 +122,7 @@ def gather(chunks: Iterable[Tensor], count: int) -> Tensor:
         out[done : (done := done + len(chunk))] = chunk
     return out
 
-# %% ../nbs/30_calibration.ipynb #c4e64c57
+# %% ../nbs/30_calibration.ipynb #0a4767b6
 @dataclass
 class Calibration:
     "Images, and what the `teacher` makes of them. Each pass runs once, when first needed."

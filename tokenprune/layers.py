@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stream', 'attend', 'linear', 'Scale', 'Activation', 'Attention', 'Mlp', 'add_branch', 'Block']
 
-# %% ../nbs/20_layers.ipynb #42e949b1
+# %% ../nbs/20_layers.ipynb #a81cadec
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
-# %% ../nbs/20_layers.ipynb #a496bce5
+# %% ../nbs/20_layers.ipynb #3509d611
 class Stream(NamedTuple):
     "Tokens on their way through the blocks."
 
@@ -28,12 +28,16 @@ class Stream(NamedTuple):
     query: Tensor | None = None  # (images, heads, head width): the first token's query in the latest block
     keys: Tensor | None = None  # (images, tokens, heads, head width): that block's keys
 
+    def holding(self, x: Tensor) -> "Stream":
+        "This stream with other tokens. From compiled code, torch 2.11 returns the result of `_replace` empty."
+        return Stream(x, *self[1:])
+
     def packed(self, lengths: tuple[int, ...]) -> "Stream":
         "This one-row stream, marked as holding images of these `lengths`."
         starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=self.x.device)
         return self._replace(lengths=lengths, starts=starts)
 
-# %% ../nbs/20_layers.ipynb #308f519e
+# %% ../nbs/20_layers.ipynb #004b28df
 def _has_flash(q: Tensor) -> bool:
     half = q.dtype in (torch.float16, torch.bfloat16)
     return q.is_cuda and half and q.shape[-1] % 8 == 0 and torch.cuda.get_device_capability(q.device)[0] >= 8
@@ -53,7 +57,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, stream: Stream) -> Tensor:
     images = zip(*(t.split(stream.lengths, dim=2) for t in (q, k, v)), strict=True)
     return torch.cat([F.scaled_dot_product_attention(*image).transpose(1, 2) for image in images], dim=1)
 
-# %% ../nbs/20_layers.ipynb #97239d36
+# %% ../nbs/20_layers.ipynb #ccca275b
 def linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     "A linear layer that holds copies of `weight` `(out, in)` and `bias`."
     layer = nn.Linear(1, 1, bias=bias is not None, device="meta")
@@ -63,7 +67,7 @@ def linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
         layer.bias = nn.Parameter(bias.detach().clone())
     return layer
 
-# %% ../nbs/20_layers.ipynb #92614a04
+# %% ../nbs/20_layers.ipynb #ca599292
 class Scale(nn.Module):
     "LayerScale: one learned gain per channel."
 
@@ -75,7 +79,7 @@ class Scale(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x * self.gamma
 
-# %% ../nbs/20_layers.ipynb #ca599292
+# %% ../nbs/20_layers.ipynb #52af666c
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -106,7 +110,7 @@ class Activation(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return _ACTIVATIONS[self.name](x)
 
-# %% ../nbs/20_layers.ipynb #f1110b7f
+# %% ../nbs/20_layers.ipynb #8bd1dfba
 class Attention(nn.Module):
     "Multi-head self-attention with any number of heads, none included."
 
@@ -151,17 +155,17 @@ class Attention(nn.Module):
     def units(self, x: Tensor, stream: Stream) -> Stream:
         "The stream with the heads' outputs side by side, `(images, tokens, heads * head width)`, as its tokens."
         if not self.heads:
-            return stream._replace(x=x[..., :0])
+            return stream.holding(x[..., :0])
         q, k, v = self.project(x, stream.rope)
-        return stream._replace(x=self.norm(attend(q, k, v, stream).flatten(2)), query=q[:, 0], keys=k)
+        return stream._replace(query=q[:, 0], keys=k).holding(self.norm(attend(q, k, v, stream).flatten(2)))
 
     def forward(self, x: Tensor, stream: Stream) -> Stream:
         if not self.heads:
-            return stream._replace(x=torch.zeros_like(x) if self.proj.bias is None else self.proj.bias.expand_as(x))
+            return stream.holding(torch.zeros_like(x) if self.proj.bias is None else self.proj.bias.expand_as(x))
         units = self.units(x, stream)
-        return units._replace(x=self.proj(units.x))
+        return units.holding(self.proj(units.x))
 
-# %% ../nbs/20_layers.ipynb #b8f1e05c
+# %% ../nbs/20_layers.ipynb #85247617
 class Mlp(nn.Module):
     "A two-layer perceptron; with `up`, the gated form (SwiGLU)."
 
@@ -177,12 +181,12 @@ class Mlp(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.fc2(self.units(x))
 
-# %% ../nbs/20_layers.ipynb #764340ac
+# %% ../nbs/20_layers.ipynb #0e3043f4
 def add_branch(x: Tensor, branch: Tensor, scale: nn.Module) -> Tensor:
     "`x + scale(branch)`, in one pass over memory."
     return torch.addcmul(x, branch, scale.gamma) if isinstance(scale, Scale) else x + branch
 
-# %% ../nbs/20_layers.ipynb #9461c9cb
+# %% ../nbs/20_layers.ipynb #ab08416d
 class Block(nn.Module):
     "A pre-norm transformer block."
 
@@ -195,4 +199,4 @@ class Block(nn.Module):
     def forward(self, stream: Stream) -> Stream:
         attended = self.attn(self.norm1(stream.x), stream)
         x = add_branch(stream.x, attended.x, self.ls1)
-        return attended._replace(x=add_branch(x, self.mlp(self.norm2(x)), self.ls2))
+        return attended.holding(add_branch(x, self.mlp(self.norm2(x)), self.ls2))

@@ -6,7 +6,7 @@
 __all__ = ['BACKBONES', 'Part', 'Trace', 'assemble', 'PrunedViT', 'count_parameters', 'probe_image', 'agree', 'library_of',
            'evaluating', 'prunable']
 
-# %% ../nbs/26_model.ipynb #3c5f0898
+# %% ../nbs/26_model.ipynb #67f38509
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ from .scorers import standardise
 from .select import Selection
 from .storage import fingerprint
 
-# %% ../nbs/26_model.ipynb #e3e6c883
+# %% ../nbs/26_model.ipynb #83309149
 BACKBONES: dict[str, Backbone] = {"timm": Timm(), "transformers": Transformers()}
 
 
@@ -36,14 +36,14 @@ class Part(NamedTuple):
     inputs: Tensor
     rows: Tensor
 
-# %% ../nbs/26_model.ipynb #e34f83c3
+# %% ../nbs/26_model.ipynb #1e96f602
 class Trace(NamedTuple):
     "A pass through the blocks, before the read-out."
 
     parts: list[Part]  # dropped at each gate, then the survivors, then each prefix token
     cuts: list[Cut]
 
-# %% ../nbs/26_model.ipynb #52341a5d
+# %% ../nbs/26_model.ipynb #2a9d131f
 def assemble(parts: Sequence[Part], values: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
     "Put each part's `values` in its rows of an `(images, tokens)` grid. A later part overwrites an earlier one."
     out = values[0].new_empty(shape[0] * shape[1], values[0].shape[-1])
@@ -51,7 +51,7 @@ def assemble(parts: Sequence[Part], values: Sequence[Tensor], shape: Sequence[in
         out.index_copy_(0, part.rows, value.to(out.dtype))
     return out.reshape(shape[0], shape[1], out.shape[-1])
 
-# %% ../nbs/26_model.ipynb #83309149
+# %% ../nbs/26_model.ipynb #99f6a2d3
 class PrunedViT(nn.Module):
     "A drop-in for a vision transformer, with fewer tokens, heads or blocks. Made by `prunable`."
 
@@ -187,7 +187,7 @@ class PrunedViT(nn.Module):
             stream, depth = self._stream(tokens, rope), len(self.blocks) if wanted else 0
             if wanted:
                 states.extend([tokens, *self._states(stream, range(depth))])
-            return self.finish(stream._replace(x=states[-1]) if wanted else stream, self.grid(pixel_values), depth)
+            return self.finish(stream.holding(states[-1]) if wanted else stream, self.grid(pixel_values), depth)
 
         out = self.backbone.run(self.host, pixel_values, trunk, **kwargs)
         if not wanted:
@@ -234,7 +234,7 @@ class PrunedViT(nn.Module):
             maps.append((patches, state[:, :prefix]) if return_prefix_tokens and prefix else patches)
         if intermediates_only:
             return maps
-        rest = stream._replace(x=states[-1])
+        rest = stream.holding(states[-1])
         return self.norm(rest.x) if stop_early else self.finish(rest, self.grid(x), max(numbers) + 1), maps
 
     def kept(self, trace: Trace, x: Tensor) -> Tensor:
@@ -262,31 +262,31 @@ class PrunedViT(nn.Module):
             chosen = stage._replace(mask=mask, k=chosen.k, delta_C=chosen.delta_C + stage.delta_C)
         return chosen
 
-# %% ../nbs/26_model.ipynb #2a9d131f
+# %% ../nbs/26_model.ipynb #2e8a304f
 def count_parameters(model: nn.Module) -> int:
     "The number of parameters, frozen or not."
     return sum(parameter.numel() for parameter in model.parameters())
 
-# %% ../nbs/26_model.ipynb #a445a889
+# %% ../nbs/26_model.ipynb #ff9759cc
 def probe_image(model: PrunedViT) -> Tensor:
     "One fixed image of noise that `model` accepts."
     channels, size, _ = model.backbone.geometry(model.host)
     return model.cast(torch.randn(1, channels, *size, generator=torch.Generator().manual_seed(0)))
 
-# %% ../nbs/26_model.ipynb #6a90f8bf
+# %% ../nbs/26_model.ipynb #8a5edb52
 def agree(a: Tensor, b: Tensor) -> bool:
     "Whether two outputs are equal up to the rounding of their dtype."
     tolerance = max(1e-3, 16 * torch.finfo(a.dtype).eps)
     return a.shape == b.shape and bool((a.float() - b.float()).norm() <= tolerance * b.float().norm())
 
-# %% ../nbs/26_model.ipynb #44126926
+# %% ../nbs/26_model.ipynb #97b6de42
 def library_of(model: nn.Module) -> str:
     "The key in `BACKBONES` for a model, pruned or not."
     if isinstance(model, PrunedViT):
         return model.library
     return "transformers" if type(model).__module__.startswith("transformers.") else "timm"
 
-# %% ../nbs/26_model.ipynb #73fbe120
+# %% ../nbs/26_model.ipynb #9b112204
 @contextmanager
 def evaluating(*models: nn.Module) -> Iterator[None]:
     "Eval mode for a while; then every layer gets its own mode back."
@@ -299,7 +299,7 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
         for module, training in modes:
             module.training = training
 
-# %% ../nbs/26_model.ipynb #32145ac6
+# %% ../nbs/26_model.ipynb #eb422d6b
 def _translate(model: nn.Module) -> PrunedViT:
     library = library_of(model)
     host, blocks, norm = BACKBONES[library].split(model)

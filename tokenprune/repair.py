@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['T', 'held_back', 'Ridge', 'descend', 'schedule']
 
-# %% ../nbs/31_repair.ipynb #e14af5bf
+# %% ../nbs/31_repair.ipynb #12ee38a5
 import math
 from collections.abc import Callable
 from typing import TypeVar
@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from .kernels import quick_products
 
-# %% ../nbs/31_repair.ipynb #2637a962
+# %% ../nbs/31_repair.ipynb #20f510e6
 def held_back(chunk: int) -> bool:
     "Whether the batch with this number checks a fit."
     return chunk % 4 == 3
 
-# %% ../nbs/31_repair.ipynb #c85adf31
+# %% ../nbs/31_repair.ipynb #6607661e
 class Ridge:
     "Streams `(x, y)` pairs, then solves for the linear map from one to the other."
 
@@ -39,14 +39,18 @@ class Ridge:
             self.origin = x.mean(0).nan_to_num()  # float32 sums are accurate only near the mean
         x = F.pad(x - self.origin, (0, 1), value=1.0)
         weighted = x if weight is None else x * weight.reshape(-1, 1)
-        self.sums[held] = self.sums.get(held, 0) + F.linear(weighted.T, torch.cat([x, y], dim=1).T).double()
+        self.sums[held] = self.sums.get(held, 0) + F.linear(weighted.T, torch.cat([x, y], dim=1).T)
 
-    def moments(self) -> tuple[Tensor, Tensor]:
-        "The mean and the covariance of the inputs."
+    def _total(self, held: bool | None = None) -> Tensor:
+        return (torch.stack(list(self.sums.values())).sum(0) if held is None else self.sums[held]).double()
+
+    def moments(self, held: bool | None = None) -> tuple[Tensor, Tensor]:
+        "The mean and the covariance of the inputs, in float64: of all, or of those that are `held` back or not."
         assert self.origin is not None
-        total, n = torch.stack(list(self.sums.values())).sum(0), len(self.origin)
+        total, n = self._total(held), len(self.origin)
         second = total[:, : n + 1] / total[n, n].clamp_min(1e-30)
-        return second[n, :n] + self.origin, second[:n, :n] - second[n, :n].outer(second[n, :n])
+        rounding = 1e-4 * second.diagonal()[:n].diag()  # more than the sums' error, so that it stays positive
+        return second[n, :n] + self.origin, second[:n, :n] - second[n, :n].outer(second[n, :n]) + rounding
 
     def solve(self) -> tuple[Tensor, Tensor]:
         "The weight `(outputs, inputs)` and the bias, in float32."
@@ -61,15 +65,15 @@ class Ridge:
 
         best, least = 1.0, math.inf
         for damping in self.DAMPING if len(self.sums) == 2 else ():
-            solution, held = fit(self.sums[False], damping), self.sums[True]
+            solution, held = fit(self._total(False), damping), self._total(True)
             error = float((solution * (held[:, : n + 1] @ solution - 2 * held[:, n + 1 :])).sum())
             if error >= least:
                 break
             best, least = damping, error
-        solution = fit(torch.stack(list(self.sums.values())).sum(0), best).float()
+        solution = fit(self._total(), best).float()
         return solution[:n].T, solution[n] - self.origin @ solution[:n]
 
-# %% ../nbs/31_repair.ipynb #de982e13
+# %% ../nbs/31_repair.ipynb #d395f3ef
 T = TypeVar("T", bound=nn.Module)
 
 
@@ -84,7 +88,7 @@ def descend(module: T, loss: Callable[[int], Tensor], steps: int, rate: float, d
             optimiser.zero_grad()
     return module
 
-# %% ../nbs/31_repair.ipynb #bf6658c2
+# %% ../nbs/31_repair.ipynb #dcc8af18
 def schedule(progress: float) -> float:
     "The share of the peak learning rate: up in the first twentieth, then straight down to zero."
     return max(0.0, min(20 * progress, (1 - progress) / 0.95))

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Found', 'compress']
 
-# %% ../nbs/61_search.ipynb #08cde03d
+# %% ../nbs/61_search.ipynb #d8066646
+import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,38 +20,52 @@ from .calibration import Calibration, Head, fitting
 from .checks import check_count, check_number
 from .costs import Costs, Shape
 from .gates import Gate
-from .importance import sensitivity, without_heads
+from .importance import Sensitivity, sensitivity
 from .lesions import importance, teach_scout
 from .model import PrunedViT
 from .readout import infidelity
 from .recall import Annotated, Groups, fit_recall_gate
 from .scorers import ClassAttention
 from .tokens import calibrate, default_block, fitted, shared_blocks, with_gates
+from .width import narrowed
 
-# %% ../nbs/61_search.ipynb #7b072d50
-def _shapes(costs: Costs, time: float, staged: bool) -> Iterator[Shape]:
-    "Every shape worth fitting that is estimated to run in `time`."
+# %% ../nbs/61_search.ipynb #82c44b02
+def _at(costs: Costs, *twelfths: int) -> list[int]:
+    "How many of the blocks that are left make these twelfths of them."
+    return sorted({round(twelfth * len(costs.live) / 12) for twelfth in twelfths})
+
+
+def _whole_shapes(costs: Costs, time: float, staged: bool) -> Iterator[Shape]:
+    "Shapes with the blocks as they are, and the most patches that `time` pays for."
     live = list(costs.live)
-
-    def at(*twelfths: int) -> list[int]:
-        return sorted({min(len(live), round(twelfth * len(live) / 12)) for twelfth in twelfths})
-
     ends = [Shape(number + 1, number + 1) for number in live]
     yield from [shape for shape in ends if costs.estimate(shape) <= time][-1:]
     if staged:
-        starts = [Shape(live[cut], live[-1] + 1, staged=True) for cut in at(1, 2, 3, 4, 6) if 0 < cut < len(live)]
+        starts = [Shape(live[cut], live[-1] + 1, staged=True) for cut in _at(costs, 1, 2, 3, 4, 6) if cut]
         affordable = [shape for shape in (costs.afford(shape, time) for shape in starts) if shape]
         yield from ([shape for shape in affordable if shape.keep >= 1 / 16] or affordable)[-3:]
-    cuts = [
-        cut for cut in at(0, 1, 2, 3, 4, 6) if cut < len(live) and costs.afford(Shape(live[cut], live[cut] + 1), time)
-    ]
-    roomy = [cut for cut in cuts if costs.estimate(Shape(live[cut], live[cut])) <= 0.8 * time] or cuts[:1]
-    for cut in roomy[-1 if staged else -2 :]:
-        depths = (Shape(live[cut], live[depth - 1] + 1) for depth in at(1, 2, 4, 6, 8, 12) if depth > cut)
+    cuts = [cut for cut in _at(costs, 0, 1, 2, 3, 4, 6) if costs.afford(Shape(live[cut], live[cut] + 1), time)]
+    for cut in [cut for cut in cuts if costs.estimate(Shape(live[cut], live[cut])) <= 0.8 * time][-1:] or cuts[:1]:
+        depths = (Shape(live[cut], live[depth - 1] + 1) for depth in _at(costs, 1, 2, 4, 8, 12) if depth > cut)
         shapes = [shape for shape in (costs.afford(shape, time) for shape in depths) if shape and shape.keep < 1]
-        yield from ([shape for shape in shapes if shape.keep >= 1 / 16] or shapes[:1])[-1 if staged else -3 :]
+        yield from ([shape for shape in shapes if shape.keep >= 1 / 16] or shapes[:1])[-1 if staged else -2 :]
 
-# %% ../nbs/61_search.ipynb #82c44b02
+
+def _narrow_shapes(costs: Costs, time: float, staged: bool) -> list[Shape]:
+    "Up to four shapes that run in `time` once their blocks are narrower."
+    live, shapes = list(costs.live), []
+    for depth in filter(None, _at(costs, 12) if staged else _at(costs, 4, 8, 12)):
+        shapes.append(Shape(end := live[depth - 1] + 1, end, narrow=True))
+        for twelfth, keep in ((2, 0.5), (1, 0.2), (0, 0.1)):
+            shapes += [
+                Shape(live[cut], end, keep, staged and cut > 0, True) for cut in _at(costs, twelfth) if cut < depth
+            ]
+    left = {shape: share for shape in shapes if 0.05 < (share := costs.width_left(shape, time)) < 1}
+    left = {shape: share for shape, share in left.items() if share >= 0.2} or left
+    # Fidelity falls ever faster along each lever, so the best shapes use them all: deep, and about 40% wide.
+    return sorted(left, key=lambda shape: abs(math.log(left[shape] / 0.4)) + (shape.depth <= live[len(live) // 2]))[:4]
+
+# %% ../nbs/61_search.ipynb #cf318a02
 @dataclass
 class _Trials:
     "Fits shapes of one model, and judges them on held-back images."
@@ -58,6 +73,7 @@ class _Trials:
     calibration: Calibration
     matters: Tensor
     scouts: dict[int, nn.Module] = field(default_factory=dict)
+    found: Sensitivity | None = None  # of the images in `used`
 
     def __post_init__(self) -> None:
         count, patches = len(self.calibration), self.matters.shape[1]
@@ -77,21 +93,40 @@ class _Trials:
         student, held = self.fit(shape, self.used, gate), self.calibration[self.held]
         return infidelity(student, held, self.matters[self.held], shared_blocks(student, held))
 
+    def narrower(self, costs: Costs, shape: Shape, time: float, rounds: int = 1) -> "_Trials":
+        "Trials of the teacher narrowed until `shape` runs in `time`, toward the same answers."
+        calibration, costs = self.calibration, costs.of(self.calibration)
+        self.found = self.found or sensitivity(calibration[self.used], costs.prices(Shape(0, max(costs.live) + 1)))
+        rounds = min(rounds, self.scout_rows.stop // self.used.stop)
+        part, saving = calibration[: rounds * self.used.stop], costs.estimate(shape) - time
+        slim = narrowed(part, costs.prices(shape), saving, shape.depth, rounds, self.found)
+        return _Trials(calibration.seen_by(slim), self.matters)
+
     def final(self, shape: Shape, gate: Gate | None = None) -> PrunedViT:
         "The read-out is fitted on every image. The scout is the one that was judged."
         return self.fit(shape, slice(None), gate)
 
-# %% ../nbs/61_search.ipynb #02c28395
-def _confirmed(costs: Costs, trials: _Trials, shape: Shape, target: float) -> tuple[PrunedViT, Shape, float] | None:
-    "The model of this shape that is measured to meet `target`, with its budget and its speed-up, if there is one."
-    settled = costs.settle(shape, 1 / (1.03 * target))
+# %% ../nbs/61_search.ipynb #d36a49e7
+_AIM = 1.04
+
+
+def _confirmed(
+    costs: Costs, whole: _Trials, trials: _Trials, shape: Shape, target: float
+) -> tuple[PrunedViT, float, dict[str, Any]] | None:
+    "A model like the one in `trials` that is measured to meet `target`, its speed-up and its row, if there is one."
+    measured = costs.measure(costs.of(trials.calibration).blank(shape), rounds=4)
     for _ in range(3):
-        if settled is None:
-            break
-        fast = trials.final(settled)
+        time = costs.of(trials.calibration).estimate(shape) * measured / (_AIM * target)
+        if shape.keep < 1 and not shape.narrow:
+            if not (afforded := costs.of(trials.calibration).afford(shape, time)):
+                break
+            shape = afforded
+        elif shape.narrow or measured < target:
+            trials = whole.narrower(costs, shape, time, 3) if shape.narrow else trials.narrower(costs, shape, time)
+            shape = shape._replace(narrow=False)
+        fast = trials.final(shape)
         if (measured := costs.measure(fast)) >= 0.99 * target:
-            return fast, settled, measured
-        settled = costs.afford(shape, costs.estimate(settled) * measured / (1.03 * target)) if shape.keep < 1 else None
+            return fast, measured, _row(shape, trials, whole)
     return None
 
 
@@ -99,20 +134,16 @@ def _out_of_reach(target: float, best: float, why: str = "") -> ValueError:
     return ValueError(f"speedup={target:g} is out of reach{why} on this device; the best reachable is {best:.2f}")
 
 
-def _with_fewer_heads(trials: _Trials, depth: int) -> _Trials:
-    "Trials of the teacher less a sixth of the heads in its first `depth` blocks, toward the same answers."
-    calibration, rows = trials.calibration, trials.used
-    heads = sum(block.attn.num_heads for n, block in calibration.teacher.live_blocks().items() if n < depth)
-    found = sensitivity(calibration[rows])
-    slim = without_heads(calibration[rows], found, max(1, heads // 6), range(depth))
-    return _Trials(calibration.seen_by(slim), trials.matters)
-
-# %% ../nbs/61_search.ipynb #d36a49e7
-def _row(shape: Shape, trials: _Trials, error: float) -> dict[str, Any]:
-    blocks = [block for number, block in trials.calibration.teacher.live_blocks().items() if number < shape.depth]
-    cut = {"cut_before_block": shape.cut, "in_stages": shape.staged} if shape.keep < 1 else {}
-    heads = sum(block.attn.num_heads for block in blocks)
-    return {"blocks": len(blocks), "heads": heads, "keep": round(shape.keep, 4), **cut, "held_back_error": error}
+def _row(shape: Shape, trials: _Trials, whole: _Trials, gate: Gate | None = None) -> dict[str, Any]:
+    "What a candidate is made of, and its error."
+    blocks, given = (
+        [b for n, b in each.calibration.teacher.live_blocks().items() if n < shape.depth] for each in (trials, whole)
+    )
+    row: dict[str, Any] = {"blocks": len(blocks), "heads": sum(block.attn.num_heads for block in blocks)}
+    units, given_units = (sum(block.mlp.fc2.in_features for block in each) for each in (blocks, given))
+    row |= {"mlp_share": round(units / given_units, 4), "keep": round(shape.keep, 4)}
+    row |= {"cut_before_block": shape.cut, "in_stages": shape.staged} if shape.keep < 1 else {}
+    return row | {"held_back_error": trials.error(shape, gate)}
 
 
 Found = tuple[PrunedViT, float, list[dict[str, Any]]]  # the model, its speed-up, and the candidates, the chosen first
@@ -120,24 +151,24 @@ Found = tuple[PrunedViT, float, list[dict[str, Any]]]  # the model, its speed-up
 
 def _search(costs: Costs, trials: _Trials, target: float, progress: bool) -> Found:
     "The best model with a fixed budget."
-    calibration, time = trials.calibration, 1 / (1.03 * target)
-    staged = calibration.task is not None and not calibration.task.per_patch
-    shapes = list(_shapes(costs, time, staged)) or [costs.fastest]
-    tried = [(trials.error(shape), shape, trials) for shape in tqdm(shapes, "compress", disable=not progress)]
-    if with_tokens := [row for row in tried if row[1].keep < 1]:
-        shape = min(with_tokens, key=lambda row: row[0])[1]
-        slim = _with_fewer_heads(trials, shape.depth)
-        if roomier := costs.of(slim.calibration).afford(shape, time):
-            tried.append((slim.error(roomier), roomier, slim))
-    tried.sort(key=lambda row: row[0])
-    for error, shape, each in tried[:4]:
-        if found := _confirmed(costs.of(each.calibration), each, shape, target):
-            fast, settled, measured = found
-            return fast, measured, [_row(settled, each, error), *(_row(s, t, e) for e, s, t in tried)]
+    task, time, tried = trials.calibration.task, 1 / (_AIM * target), []
+    staged = task is not None and not task.per_patch
+    narrow = _narrow_shapes(costs, time, staged)
+    least = 1 / 8 if narrow and not staged else 0  # fewer patches starve a large lesion, and width can pay for more
+    shapes = [shape for shape in _whole_shapes(costs, time, staged) if shape.keep >= least] + narrow or [costs.fastest]
+    for shape in tqdm(shapes, "compress", disable=not progress):
+        each = trials.narrower(costs, shape, time) if shape.narrow else trials
+        tried.append((_row(shape, each, trials), shape, each))
+        if shape.narrow:
+            each.calibration.inputs.clear()
+    tried.sort(key=lambda entry: entry[0]["held_back_error"])
+    for _, shape, each in tried[:4]:
+        if found := _confirmed(costs, trials, each, shape, target):
+            return found[0], found[1], [found[2], *(row for row, _, _ in tried)]
     fast = trials.final(costs.fastest)
     if (measured := costs.measure(fast)) < target:
         raise _out_of_reach(target, measured)
-    return fast, measured, [_row(costs.fastest, trials, trials.error(costs.fastest))]
+    return fast, measured, [_row(costs.fastest, trials, trials)]
 
 
 def _search_with_recall(costs: Costs, trials: _Trials, target: float, scans: Annotated, recall: float) -> Found:
@@ -151,16 +182,13 @@ def _search_with_recall(costs: Costs, trials: _Trials, target: float, scans: Ann
         if measured < target:
             break
         keep = float(student.select(costs.x).mask.float().mean())
-        tried.append((trials.error(Shape(cut, depth), gate), Shape(cut, depth, keep)))
+        tried.append((_row(shape := Shape(cut, depth, keep), trials, trials, gate), shape))
     if not tried:
         raise _out_of_reach(target, best, f" with recall={recall:g}")
-    fast = trials.final(min(tried)[1], gate)
+    tried.sort(key=lambda entry: entry[0]["held_back_error"])
+    fast = trials.final(tried[0][1], gate)
     fast.notes["recall"] = float(recall)
-    return (
-        fast,
-        costs.measure(fast, batches=4),
-        [_row(shape, trials, error) for error, shape in [min(tried), *sorted(tried)]],
-    )
+    return fast, costs.measure(fast, batches=4), [row for row, _ in [tried[0], *tried]]
 
 # %% ../nbs/61_search.ipynb #b4a9ce11
 def compress(
@@ -187,9 +215,8 @@ def compress(
             and (best := costs.measure(costs.blank(costs.fastest))) < target
         ):
             raise _out_of_reach(target, best)
-        for block in range(default_block(calibration) + 1):
-            calibration.tokens(block)
-        trials = _Trials(calibration, importance(calibration, default_block(calibration)))
+        calibration.tokens(block := default_block(calibration))
+        trials = _Trials(calibration, importance(calibration, block))
         if scans is not None and recall is not None:
             fast, measured, rows = _search_with_recall(costs, trials, target, scans, recall)
         else:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Selection', 'select_by_score', 'select_tokens']
 
-# %% ../nbs/03b_select.ipynb #0fe35a49
+# %% ../nbs/03b_select.ipynb #12c160d3
 import math
 from typing import NamedTuple
 
@@ -14,9 +14,19 @@ from torch import Tensor
 
 from .checks import check_finite, check_number, one_budget
 from .coverage import Coverage, coding_rate, energy, has_values, project, result_dtype
-from .problem import Problem, RankProblem, RateProblem, lowest, make_problem, per_image, repair
+from tokenprune.problem import (
+    Problem,
+    RankProblem,
+    RateProblem,
+    eigen,
+    eigenvalues_of,
+    lowest,
+    make_problem,
+    per_image,
+    repair,
+)
 
-# %% ../nbs/03b_select.ipynb #b893baa7
+# %% ../nbs/03b_select.ipynb #4917fe90
 class Selection(NamedTuple):
     "What a solver kept. `mask` is `(..., n)` and boolean; the other fields are `(...)`."
 
@@ -37,7 +47,7 @@ def _selection(mask: Tensor, lost: Tensor, cut: Tensor, bound: Tensor, dtype: to
     rounded = rounded.where(rounded <= lost, rounded.nextafter(torch.full_like(rounded, -math.inf)))
     return Selection(mask, mask.sum(-1), rounded, (1 / cut.clamp_min(1e-30)).to(dtype), bound)
 
-# %% ../nbs/03b_select.ipynb #8bb63990
+# %% ../nbs/03b_select.ipynb #5b063b05
 def _by_score(score: Tensor, epsilon: float | Tensor | None, keep: float | None, dtype: torch.dtype) -> Selection:
     budget, n = one_budget(epsilon=epsilon, keep=keep), score.shape[-1]
     if n == 0:
@@ -63,7 +73,7 @@ def select_by_score(score: Tensor, *, epsilon: float | Tensor | None = None, kee
         raise TypeError(f"score must be a tensor of shape (..., tokens), got {score!r}")
     return _by_score(score, epsilon, keep, result_dtype(score))
 
-# %% ../nbs/03b_select.ipynb #17693a3d
+# %% ../nbs/03b_select.ipynb #8a52a5e3
 class _Leverage:
     "Flips one token per image at a time, keeping `leverage = diag(Y (I + G)⁻¹ Yᵀ)` current."
 
@@ -84,12 +94,12 @@ class _Leverage:
         self.flipped.scatter_(1, best, self.flipped.gather(1, best) | active[:, None])
         return factor[:, 0].log()
 
-# %% ../nbs/03b_select.ipynb #85c492c4
+# %% ../nbs/03b_select.ipynb #b6555ca6
 class _RateSearch:
     "Greedy search and bounds for the coding rate."
 
     def __init__(self, problem: Problem) -> None:
-        eigenvalues, vectors = torch.linalg.eigh(problem.Y.mT @ problem.Y)
+        eigenvalues, vectors = eigen(problem.Y.mT @ problem.Y)
         self.problem, self.whitened = problem, problem.Y @ (vectors * (1 + eigenvalues.clamp_min(0)).rsqrt()[:, None])
 
     def fewest(self, coverage: Tensor) -> Tensor:
@@ -124,7 +134,7 @@ class _RateSearch:
             value = value + search.flip(search.sign * search.leverage, active) / 2
         return search.flipped ^ backward[:, None]
 
-# %% ../nbs/03b_select.ipynb #2296476a
+# %% ../nbs/03b_select.ipynb #d0939536
 class _RankSearch:
     "Greedy search and bounds for RankMe."
 
@@ -151,7 +161,7 @@ class _RankSearch:
         counts, value = self.fewest(target), torch.zeros_like(target)
         while counts.any():
             mask, rows, before = self._add(counts), counts.nonzero()[:, 0], value.clone()
-            eigenvalues = 1 / torch.linalg.eigvalsh(self.search.inverse[rows]).flip(-1).clamp_min(1e-14) - 1
+            eigenvalues = 1 / eigenvalues_of(self.search.inverse[rows]).flip(-1).clamp_min(1e-14) - 1
             value[rows] = self.problem.rank(eigenvalues.where(eigenvalues > 1e-9, 0), mask[rows])
             k, slope = mask.sum(-1), ((value - before) / counts.clamp_min(1)).clamp_min(1e-9)
             # The curve flattens, so go further than the last slope suggests.
@@ -159,7 +169,7 @@ class _RankSearch:
             counts = counts.minimum(k // 4 + 1).minimum(self.problem.n - k)
         return self.search.flipped
 
-# %% ../nbs/03b_select.ipynb #ec14707f
+# %% ../nbs/03b_select.ipynb #c7a1de63
 class _Elimination:
     "Search and bounds that assume nothing about the functional."
 
@@ -191,7 +201,7 @@ def _search(problem: Problem) -> _RateSearch | _RankSearch | _Elimination:
         return _RankSearch(problem)
     return _RateSearch(problem) if isinstance(problem, RateProblem) else _Elimination(problem)
 
-# %% ../nbs/03b_select.ipynb #a54388b9
+# %% ../nbs/03b_select.ipynb #fdb66f8d
 def _cut(mask: Tensor, gain: Tensor) -> Tensor:
     "The gain of a token on the edge of `mask`."
     edges = torch.stack([gain.where(mask, math.inf).amin(-1), gain.where(~mask, -math.inf).amax(-1)])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['random_views', 'distill']
 
-# %% ../nbs/62_specialist.ipynb #932c2f3c
+# %% ../nbs/62_specialist.ipynb #bd6d9560
 import time
 from pathlib import Path
 
@@ -28,7 +28,7 @@ from .scorers import Scout
 from .storage import fingerprint, write_tensors
 from .tokens import default_block
 
-# %% ../nbs/62_specialist.ipynb #d06ff870
+# %% ../nbs/62_specialist.ipynb #676c5ce8
 def random_views(x: Tensor) -> Tensor:
     "Each image mirrored or not, slightly turned, scaled and shifted, and with its contrast changed."
     mirror, zoom, angle, contrast = torch.rand(4, len(x)) * 2 - 1
@@ -77,8 +77,8 @@ class _Pool:
         features = torch.stack([features.float() for _, features in items])
         return torch.stack([x.to(features) for x, _ in items]), features
 
-# %% ../nbs/62_specialist.ipynb #e35c217c
-_RATE = 6e-3  # the peak step, as a share of a tensor's typical weight
+# %% ../nbs/62_specialist.ipynb #a24f1b79
+_RATE = 1.5e-3  # the peak step, as a share of a tensor's typical weight
 
 
 def _trainable(student: PrunedViT, with_gate: bool) -> list[nn.Parameter]:
@@ -104,7 +104,7 @@ def _loss(student: PrunedViT, calibration: Calibration, x: Tensor, dense: Tensor
         loss = loss + 0.5 * F.binary_cross_entropy(trace.cuts[0].score, calibration.foreground(logits))
     return loss
 
-# %% ../nbs/62_specialist.ipynb #ab66e371
+# %% ../nbs/62_specialist.ipynb #db919c8f
 def _identity(student: PrunedViT, calibration: Calibration) -> str:
     answers = [] if calibration.task is None else [calibration.task.logits(torch.ones_like(calibration.features[:1]))]
     return fingerprint([*student.parameters(), *calibration.teacher.parameters(), calibration.x, *answers])
@@ -122,7 +122,7 @@ def _read_state(path: Path, identity: str) -> dict[str, Tensor]:
         )
     return load_file(path)
 
-# %% ../nbs/62_specialist.ipynb #db919c8f
+# %% ../nbs/62_specialist.ipynb #325c1fee
 def distill(
     fast: nn.Module,  # the pruned model
     model: nn.Module,  # the dense one

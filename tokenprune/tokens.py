@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['prune_tokens']
 
-# %% ../nbs/35_tokens.ipynb #ce6b2543
+# %% ../nbs/35_tokens.ipynb #dd819c96
 from collections.abc import Mapping
 
 from torch import Tensor, nn
@@ -22,21 +22,21 @@ from .readout import fit_readout, trace_all
 from .recall import Annotated, Groups, fit_recall_gate, read_annotated
 from .scorers import ClassAttention
 
-# %% ../nbs/35_tokens.ipynb #797e00c7
+# %% ../nbs/35_tokens.ipynb #ee131d6f
 def default_block(calibration: Calibration, share: float = 1 / 4) -> int:
     "The block before which to cut: `share` of the way through those that are left, and never the first of several."
     live = list(calibration.teacher.live_blocks())
     return live[min(len(live) - 1, max(1, round(share * len(live))))]
 
-# %% ../nbs/35_tokens.ipynb #c10cd49b
+# %% ../nbs/35_tokens.ipynb #0ee9856d
 def staged_gates(model: PrunedViT, keep: float, first: int) -> dict[int, Gate]:
-    "Gates from block `first` on that merge equal numbers of patches away, down to `keep`."
+    "Gates from block `first` on that each merge away an equal share of the patches left, down to `keep`."
     live = [number for number in model.live_blocks() if number >= first]
     places = live[:: max(1, round(len(live) / 4))][:5]
     shares = (keep ** ((stage + 1) / len(places)) for stage in range(len(places)))
     return {place: Gate(ClassAttention(), keep=share, merge=True) for place, share in zip(places, shares, strict=True)}
 
-# %% ../nbs/35_tokens.ipynb #d496149d
+# %% ../nbs/35_tokens.ipynb #5a9943ed
 def with_gates(calibration: Calibration, gates: Mapping[int, Gate], depth: int | None = None) -> PrunedViT:
     "A copy of the teacher with these `gates` and its first `depth` blocks. It has no read-out yet."
     student = prunable(calibration.teacher)
@@ -46,20 +46,20 @@ def with_gates(calibration: Calibration, gates: Mapping[int, Gate], depth: int |
         student.blocks[number] = nn.Identity()
     return student
 
-# %% ../nbs/35_tokens.ipynb #67e88906
+# %% ../nbs/35_tokens.ipynb #f54a9a05
 def fitted(calibration: Calibration, student: PrunedViT, matters: Tensor | None) -> PrunedViT:
     "`student`, whose blocks before its first gate are the teacher's, with its read-out, ready to return."
     fit_readout(student, calibration, trace_all(student, calibration, shared_blocks(student, calibration)), matters)
     return calibration.finished(student, fitted=True)
 
-# %% ../nbs/35_tokens.ipynb #eb537181
+# %% ../nbs/35_tokens.ipynb #d2261eeb
 def shared_blocks(student: PrunedViT, calibration: Calibration) -> int:
     "The latest block from which `student` can take up the teacher's stored tokens."
     ends = [int(block) - isinstance(gate.scorer, ClassAttention) for block, gate in student.gates.items()]
     end = min(ends, default=max(student.live_blocks(), default=-1) + 1)
     return max((block for block in calibration.inputs if block <= end), default=0)
 
-# %% ../nbs/35_tokens.ipynb #c93a2e3d
+# %% ../nbs/35_tokens.ipynb #f52d4262
 def calibrate(
     model: nn.Module,
     images: Images,
@@ -78,7 +78,7 @@ def calibrate(
     scans = read_annotated(teacher, images, masks, groups, recall)
     return Calibration(teacher, scans.x, find_task(teacher, head, scans.x)), scans
 
-# %% ../nbs/35_tokens.ipynb #ee131d6f
+# %% ../nbs/35_tokens.ipynb #8c73a5c8
 def fit_tokens(
     calibration: Calibration,
     keep: float | None = None,
@@ -104,7 +104,7 @@ def fit_tokens(
         gate = Gate(teach_scout(calibration, block, matters), keep, epsilon, solver=solver)
     return fitted(calibration, with_gates(calibration, {block: gate}), matters)
 
-# %% ../nbs/35_tokens.ipynb #f176a25d
+# %% ../nbs/35_tokens.ipynb #0c949df9
 def fit_recall(calibration: Calibration, scans: Annotated, recall: float, block: int | None = None) -> PrunedViT:
     "The teacher under a budget of `recall`."
     block = default_block(calibration, 1 / 3) if block is None else block
@@ -115,7 +115,7 @@ def fit_recall(calibration: Calibration, scans: Annotated, recall: float, block:
     student.notes["recall"] = float(recall)
     return student
 
-# %% ../nbs/35_tokens.ipynb #0ee9856d
+# %% ../nbs/35_tokens.ipynb #59fa950b
 def prune_tokens(
     model: nn.Module,  # a supported vision transformer, or a pruned one
     images: Images,  # unlabelled: a tensor, an iterable of batches, or a path
