@@ -12,7 +12,14 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(core.core, lesions.lesions, lesions.recall, photos.photos, photos.heads),
-        *(targets.targets, targets.specialists, targets.larger, speed.speed, throughput.throughput),
+        *(
+            targets.targets,
+            targets.specialists,
+            targets.larger,
+            speed.speed,
+            throughput.throughput,
+            throughput.commands,
+        ),
     )
 }
 

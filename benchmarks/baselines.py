@@ -9,7 +9,7 @@ from tokenprune.gates import Gate
 from tokenprune.layers import Stream
 from tokenprune.lesions import importance
 from tokenprune.model import PrunedViT
-from tokenprune.repair import Ridge
+from tokenprune.repair import Ridge, held_back
 from tokenprune.tokens import default_block, fitted, with_gates
 
 
@@ -32,7 +32,7 @@ class Brightness(nn.Module):
         ridge, tokens = Ridge(), calibration.tokens(block)[:, calibration.prefix :]
         for chunk, rows in enumerate(calibration.chunks):
             pixels = F.adaptive_avg_pool2d(calibration.x[rows].mean(1), calibration.grid).flatten(1)
-            ridge.add(tokens[rows], pixels[..., None], held=chunk % 4 == 3)
+            ridge.add(tokens[rows], pixels[..., None], held=held_back(chunk))
         self.weight, self.bias = ridge.solve()
 
     def forward(self, stream: Stream, prefix: int, grid: tuple[int, int]) -> Tensor:

@@ -105,16 +105,14 @@ class Run:
         model, x = self.setting(*shape)
         fast = tp.prune_tokens(model, x[:8], keep=0.25)
         dense, ours = (count_flops(partial(m, x[:1])) for m in (model, fast))
-        models = [model, fast]
-        if not compile or (x.is_cuda and shape == self.shapes[0]):  # ToMe takes minutes to compile
-            models.append(tome_within(model, x[:1], ours))
+        models = {"dense": model, "tokenprune": fast}
+        if not compile or (x.is_cuda and shape == self.shapes[0]):  # ToMe is slow to compile
+            models |= {"ToMe": tome_within(model, x[:1], ours), "unpruned": tp.prunable(model)}
         if compile:
             torch.compiler.reset()
-            models = [torch.compile(m, fullgraph=True, dynamic=False) for m in models]
-        times = self._race([graphed(m, x) for m in models])
-        rates = {
-            name: len(x) / float(t.median()) for name, t in zip(("dense", "tokenprune", "ToMe"), times.T, strict=False)
-        }
+            models = {name: torch.compile(m, fullgraph=True, dynamic=False) for name, m in models.items()}
+        times = self._race([graphed(m, x) for m in models.values()])
+        rates = {name: len(x) / float(t.median()) for name, t in zip(models, times.T, strict=True)}
         return {"speedup": ratio(times), "flop_ratio": dense / ours, "batch": len(x), "images_per_second": rates}
 
     def packed(self, repeats: int) -> Row:
@@ -126,7 +124,7 @@ class Run:
     def heads(self) -> Row:
         model, x = self.setting(*self.shapes[0])
         plan = dict.fromkeys(range(len(model.blocks)), range(model.blocks[0].attn.num_heads // 2))
-        models = [model, tp.mask_heads(model, plan), tp.remove_heads(model, plan)]
+        models = [tp.prunable(model), tp.mask_heads(model, plan), tp.remove_heads(model, plan)]
         times, flops = self._race([graphed(m, x) for m in models]), [count_flops(partial(m, x[:1])) for m in models]
         return {"masked_speedup": ratio(times, 1), "speedup": ratio(times, 2), "flop_ratio": flops[0] / flops[2]}
 

@@ -28,7 +28,10 @@ def _torch_pruning_scores(s: Study, taylor: bool) -> torch.Tensor:
             for batch in x.split(16) if taylor else ():
                 logits = model(batch)
                 F.cross_entropy(logits, logits.argmax(1)).backward()
-        graph = torch_pruning.DependencyGraph().build_dependency(model, example_inputs=x[:1])
+        tokens = [(model.cls_token, 2), (model.pos_embed, 2)]
+        graph = torch_pruning.DependencyGraph().build_dependency(
+            model, example_inputs=x[:1], unwrapped_parameters=tokens
+        )
     criteria = torch_pruning.importance
     criterion = criteria.GroupTaylorImportance() if taylor else criteria.GroupMagnitudeImportance(p=2)
     scores = []

@@ -23,7 +23,8 @@ CPU = torch.device("cpu")
 CASES = [
     *(("small", 224, batch, "float32") for batch in (1, 4, 16, 64)),
     *(("small", 224, batch, "bfloat16") for batch in (1, 16, 64)),
-    *(("small", 518, 1, "float32"), ("small", 518, 4, "float32"), ("small", 518, 4, "bfloat16")),
+    *(("small", 518, 1, "float32"), ("small", 518, 4, "float32"), ("small", 518, 16, "float32")),
+    ("small", 518, 4, "bfloat16"),
     *(("small", 1036, 1, "float32"), ("small", 1036, 1, "bfloat16")),
     *(("base", 224, batch, dtype) for dtype in ("float32", "bfloat16") for batch in (1, 16)),
     *(("base", 518, 1, "float32"), ("base", 518, 1, "bfloat16")),

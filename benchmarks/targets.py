@@ -44,10 +44,11 @@ def targets(root: Path, results: Results) -> None:
 
 def specialists(root: Path, results: Results) -> None:
     """The far end of the curve, where `distill` is meant to help."""
-    _points(root, results, [(10, True), (12, True)], [])
+    _points(root, results, [(10, True)], [])
     for name in ("brisc", "busi"):
         s = study(root, name)
         results.once(f"{name}/distill, with head/10", partial(row, s, partial(_distilled, s)))
+    _points(root, results, [(12, True)], [])
 
 
 def larger(root: Path, results: Results) -> None:

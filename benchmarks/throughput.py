@@ -1,4 +1,4 @@
-"""`embed` beside the bare model, and how memory and time grow with the number of files."""
+"""Work on files: `embed` beside the bare model, growth with the number of files, and each command's time."""
 
 import shutil
 import subprocess
@@ -80,3 +80,22 @@ def throughput(root: Path, results: Results) -> None:
                 f"scale/embed/{count}",
                 partial(_process, COMMAND, "embed", home / "model", folder, "--out", f"{folder}-out"),
             )
+
+
+def commands(root: Path, results: Results) -> None:
+    """Each command as a whole process, on few files and on many."""
+    jpegs = find_images(root / "brisc2025/segmentation_task/train/images")
+    with tempfile.TemporaryDirectory() as scratch:
+        home = Path(scratch)
+        (home / "plan.json").write_text('{"3": [5]}', encoding="utf-8")
+        few, many, fast = _fill(home / "few", jpegs, 8), _fill(home / "many", jpegs, 256), home / "fast"
+        lines = {
+            "compress/8": ["compress", DINOV2, few, "--speedup", 3, "--size", 224, "--out", fast],
+            "heads/0": ["heads", DINOV2, "--plan", home / "plan.json", "--out", home / "small"],
+            "show/1": ["show", fast, few / "0.jpg", "--out", home / "kept.png"],
+        }
+        for count, folder in ((8, few), (256, many)):
+            lines[f"embed/{count}"] = ["embed", fast, folder, "--out", f"{folder}-out"]
+            lines[f"evaluate/{count}"] = ["evaluate", fast, folder]
+        # The later commands need what the first one writes, so these are one row.
+        results.once("commands", lambda: {name: _process(COMMAND, *line) for name, line in lines.items()})

@@ -9,6 +9,8 @@ from torch.testing import assert_close
 import tokenprune as tp
 from tests.families import make, tensors
 from tokenprune import layers
+from tokenprune.gates import Gate
+from tokenprune.scorers import Projection, Scout
 
 
 def pruned(name):
@@ -58,6 +60,18 @@ def test_no_value_is_read_and_no_tensor_strays(name):
     """On the meta device, reading a value or mixing in a CPU tensor raises."""
     fast, x = pruned(name)
     assert fast.to("meta").forward_features(x.to("meta")).shape[0] == len(x)
+
+
+def test_scoring_and_selection_take_memory_in_proportion_to_the_tokens():
+    gate = Gate(Scout(Projection(64, 32, (16, 16))), keep=0.25)
+
+    def allocated(side):
+        stream = layers.Stream(torch.randn(1, 1 + side * side, 64))
+        with torch.no_grad(), torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+            gate(stream, 1, (side, side))
+        return sum(max(0, event.self_cpu_memory_usage) for event in profile.events())
+
+    assert 0 < allocated(128) <= 1.2 * 16 * allocated(32)
 
 
 def test_packed_attention_fits_the_flash_kernel(monkeypatch):

@@ -13,6 +13,8 @@ from torch.testing import assert_close
 
 import tokenprune as tp
 from tests.families import FAMILIES, features, make, tensors
+from tokenprune.calibration import Calibration
+from tokenprune.width import narrowed
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
@@ -79,6 +81,17 @@ def test_heads_and_blocks_are_pruned(case, tmp_path):
     assert len(small.live_blocks()) == 3
     assert_drop_in(small, model, x)
     assert_round_trip(small, x, tmp_path)
+
+
+def test_mlps_are_narrowed(case, tmp_path):
+    model, x = case
+    dense = tp.prunable(model)
+    before = sum(block.mlp.fc2.in_features for block in dense.blocks)
+    slim = narrowed(Calibration(dense, x, None), {(n, "mlp"): 1 for n in range(4)}, 32, depth=4)
+    assert sum(block.mlp.fc2.in_features for block in slim.blocks) == before - 32
+    assert torch.cosine_similarity(slim.forward_features(x), features(model, x), dim=-1).mean() > 0.98
+    assert_drop_in(slim, model, x)
+    assert_round_trip(slim, x, tmp_path)
 
 
 def test_recall_distill_and_evaluate(case, flop_clock):

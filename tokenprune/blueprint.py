@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['describe_layer', 'build_layer', 'all_tensors', 'describe', 'build']
 
-# %% ../nbs/50_blueprint.ipynb #adaf920f
+# %% ../nbs/50_blueprint.ipynb #60d0a4f8
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -17,12 +17,13 @@ from torch import Tensor, nn
 from .backbones import ROTARY
 from .batches import Preprocess
 from .gates import Gate
+from .kernels import Patches
 from .layers import Activation, Attention, Block, Mlp, Scale, linear
 from .model import BACKBONES, PrunedViT
 from .scorers import ClassAttention, Projection, Scout, Spread
 from .translate import translate_norm
 
-# %% ../nbs/50_blueprint.ipynb #8507036e
+# %% ../nbs/50_blueprint.ipynb #1fe24a9a
 def _linear(in_features: int, out_features: int, bias: bool) -> nn.Linear:
     return linear(torch.empty(out_features, in_features), torch.empty(out_features) if bias else None)
 
@@ -58,14 +59,14 @@ def describe_layer(layer: nn.Module) -> dict[str, Any]:
         layer = translate_norm(layer)
     elif type(layer) not in _CLASSES and not [*layer.parameters(), *layer.children()]:
         layer = Activation.like(layer)
-    kind = type(layer).__name__
-    if type(layer) not in _CLASSES:
+    kind = "Conv2d" if isinstance(layer, Patches) else type(layer).__name__
+    if type(layer) not in (*_CLASSES, Patches):
         raise TypeError(f"a checkpoint cannot hold a {kind}")
     values = {name: getattr(layer, name) for name in _arguments(kind) if hasattr(layer, name)}
     values |= {"bias": values["bias"] is not None} if "bias" in values else {}
     return {"kind": kind} | {k: describe_layer(v) if isinstance(v, nn.Module) else v for k, v in values.items()}
 
-# %% ../nbs/50_blueprint.ipynb #99e70ae6
+# %% ../nbs/50_blueprint.ipynb #383202d6
 def build_layer(plan: dict[str, Any]) -> nn.Module:
     "The layer that `describe_layer` described."
     if (kind := plan["kind"]) == "Sequential":
@@ -78,7 +79,7 @@ def build_layer(plan: dict[str, Any]) -> nn.Module:
     values = {name: plan[name] for name in _arguments(kind) if name in plan}
     return _KINDS[kind](**{k: build_layer(v) if isinstance(v, dict) else v for k, v in values.items()})
 
-# %% ../nbs/50_blueprint.ipynb #c10631f7
+# %% ../nbs/50_blueprint.ipynb #809c23f7
 def _host_layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
     for name, child in module.named_children():
         try:
@@ -91,7 +92,7 @@ def all_tensors(model: nn.Module) -> dict[str, Tensor]:
     "Parameters and buffers by name, with those that a state dict leaves out."
     return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
 
-# %% ../nbs/50_blueprint.ipynb #ba3b8434
+# %% ../nbs/50_blueprint.ipynb #6b1af90c
 def describe(model: PrunedViT) -> dict[str, Any]:
     "The blueprint of `model`."
     try:
@@ -111,7 +112,7 @@ def describe(model: PrunedViT) -> dict[str, Any]:
         "preprocess": preprocess,
     }
 
-# %% ../nbs/50_blueprint.ipynb #59a90a4b
+# %% ../nbs/50_blueprint.ipynb #dc98ee43
 def build(plan: dict[str, Any], tensors: dict[str, Tensor]) -> PrunedViT:
     "The model that a blueprint describes, holding `tensors`, in eval mode."
     with torch.device("meta"):

@@ -21,6 +21,7 @@ from .backbones import Backbone, Timm
 from .batches import Preprocess
 from .gates import Cut, Gate, take
 from .huggingface import Transformers
+from .kernels import use_patches
 from .layers import Block, Stream
 from .scorers import standardise
 from .select import Selection
@@ -66,7 +67,7 @@ class PrunedViT(nn.Module):
         self.dense = dense  # of the original model: parameters, heads in each block, prefix tokens, name
         self.notes: dict[str, Any] = {}  # what the fits chose and promise; plain data, saved with the model
         self.recipe: Preprocess | Literal[False] | None = None  # not looked up yet, or `False` if unknown
-        self.host = host
+        self.host = use_patches(host)
 
     def __getattr__(self, name: str) -> Any:
         "Settings and layers that we lack are the host's: `config`, `num_features`, `head` and so on."

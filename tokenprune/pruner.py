@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PrunerResult', 'ConstrainedPruner']
 
-# %% ../nbs/04_pruner.ipynb #53ef66f7
+# %% ../nbs/04_pruner.ipynb #7897b7c5
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from .coverage import Coverage, check_tokens, rankme, result_dtype
 from .gumbel import gate, logistic_noise
 from .problem import Problem, make_problem, per_image, repair
 
-# %% ../nbs/04_pruner.ipynb #007336ac
+# %% ../nbs/04_pruner.ipynb #fdc8c987
 _PROPORTIONAL, _LEAK = 2.5, 1.2  # relative to `eta_mu`
 
 
@@ -27,7 +27,7 @@ def _dual_step(integral: Tensor, error: Tensor, price: Tensor, eta: float, mu_ma
     integral = (integral + step).lerp(price, min(eta * _LEAK, 1)).clamp(0, mu_max)
     return integral, (integral + _PROPORTIONAL * step).clamp(0, mu_max)
 
-# %% ../nbs/04_pruner.ipynb #591b7645
+# %% ../nbs/04_pruner.ipynb #07683c1a
 class PrunerResult(NamedTuple):
     "One image's solution."
 
@@ -42,7 +42,7 @@ class PrunerResult(NamedTuple):
     repaired: int  # tokens on which `mask` differs from `theta > 0`
     theta: Tensor  # (n,), the last gate logits
 
-# %% ../nbs/04_pruner.ipynb #07683c1a
+# %% ../nbs/04_pruner.ipynb #0a1396c1
 @dataclass
 class ConstrainedPruner:
     "Keeps few tokens while losing at most `epsilon` of the coverage, by Gumbel descent with dual ascent."
@@ -101,34 +101,39 @@ def _check_axes(Z: Tensor, P_L: Tensor | None, *axes: str) -> None:
     if Z.ndim != len(axes):
         raise ValueError(f"Z must have shape ({', '.join(axes)}), got {tuple(Z.shape)}")
 
-# %% ../nbs/04_pruner.ipynb #d11fe376
+# %% ../nbs/04_pruner.ipynb #c6259f42
 def _descend(options: ConstrainedPruner, problem: Problem, target: Tensor) -> tuple[Tensor, list[list[float]]]:
     "The final gate logits `(images, n)`, and each image's multiplier after every round that it ran."
     generator, cost, rows = torch.Generator().manual_seed(int(options.seed)), options.cost_scale, problem.rows
     theta = torch.full_like(problem.everything, options.keep_init, dtype=torch.float64)
     velocity, mu = torch.zeros_like(theta), torch.full_like(target, min(options.mu_init, options.mu_max))
-    integral = mu.clone()
+    integral, final, paths = mu.clone(), theta.clone(), [list[float]() for _ in theta]
     binds = problem.value(~problem.everything, rows) < target  # if the empty set will do, coverage has no price
-    history: list[Tensor] = []
+    history: list[tuple[Tensor, Tensor]] = []
     while len(rows) and len(history) < options.steps:
-        with torch.enable_grad():
-            logits = theta[rows].requires_grad_()
-            sample = gate(logits + logistic_noise(logits[0], generator), options.tau)
-        slope = torch.autograd.grad(sample, logits, torch.ones_like(sample))[0]  # each gate's own derivative
-        value, gain = problem.probe(sample.bool(), rows)
+        logits = theta + logistic_noise(theta[0], generator)
+        sample, soft = logits > 0, gate(logits, options.tau, hard=False)
+        slope = soft * (1 - soft) / options.tau  # each gate's straight-through derivative
+        value, gain = problem.probe(sample, rows)
+        gradient = (cost - mu[:, None] * gain).clamp(-2 * cost, 2 * cost) * slope
+        velocity = gradient.add_(velocity, alpha=options.momentum)
+        theta = theta.add(velocity, alpha=-options.lr)
 
-        gradient = (cost - mu[rows, None] * gain).clamp(-2 * cost, 2 * cost) * slope
-        velocity[rows] = options.momentum * velocity[rows] + gradient
-        theta[rows] -= options.lr * velocity[rows]
+        going = (binds * slope.sum(-1) / (slope * gain.abs()).sum(-1)).nan_to_num(0, 0)  # tokens per unit
+        k = sample.sum(-1, dtype=torch.float64)
+        short, scale = (target - value) * going, 4 + k * (problem.n - k) / (2 * problem.n)  # both in tokens
+        integral, mu = _dual_step(integral, (short / scale).clamp(-1, 1), cost * going, options.eta_mu, options.mu_max)
+        history.append((rows, mu))
 
-        going = (binds[rows] * slope.sum(-1) / (slope * gain.abs()).sum(-1)).nan_to_num(0, 0)  # tokens per unit
-        k, violation = sample.sum(-1), target[rows] - value
-        short, scale = violation * going, 4 + k * (problem.n - k) / (2 * problem.n)  # both in tokens
-        error = (short / scale).clamp(-1, 1)
-        integral[rows], mu[rows] = _dual_step(integral[rows], error, cost * going, options.eta_mu, options.mu_max)
-        history.append(torch.full_like(mu, -1).index_copy(0, rows, mu[rows]))
-
-        doubt = (-theta[rows].abs()).sigmoid().sum(-1)  # tokens that the noise is expected to flip
-        rows = rows[doubt.maximum(short.abs()) > scale * (len(history) / 70) ** 2]
-    paths = torch.stack(history, -1).tolist() if history else [[] for _ in theta]
-    return theta, [[value for value in path if value >= 0] for path in paths]
+        doubt = (-theta.abs()).sigmoid().sum(-1)  # tokens that the noise is expected to flip
+        running = (doubt.maximum(short.abs()) > scale * (len(history) / 70) ** 2).nonzero()[
+            :, 0
+        ]  # waits for the device
+        if len(running) < len(rows):
+            final[rows] = theta
+            state = rows, theta, velocity, mu, integral, binds, target
+            rows, theta, velocity, mu, integral, binds, target = (each[running] for each in state)
+    final[rows] = theta
+    for row, price in zip(*(torch.cat(column).tolist() for column in zip(*history, strict=True)), strict=True):
+        paths[row].append(price)
+    return final, paths

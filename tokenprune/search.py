@@ -122,7 +122,8 @@ def _confirmed(
                 break
             shape = afforded
         elif shape.narrow or measured < target:
-            trials = whole.narrower(costs, shape, time, 3) if shape.narrow else trials.narrower(costs, shape, time)
+            rounds = 3 if costs.width_left(shape, time) < 0.5 else 1  # a shallow cut needs no second look
+            trials = whole.narrower(costs, shape, time, rounds) if shape.narrow else trials.narrower(costs, shape, time)
             shape = shape._replace(narrow=False)
         fast = trials.final(shape)
         if (measured := costs.measure(fast)) >= 0.99 * target:
