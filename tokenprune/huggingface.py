@@ -5,18 +5,21 @@
 # %% auto #0
 __all__ = ['CLASSES', 'Relay', 'Transformers']
 
-# %% ../nbs/23_huggingface.ipynb #9ecee0e5
+# %% ../nbs/23_huggingface.ipynb #9cc6d3d4
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import torch
+from packaging.version import Version
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from timm.layers import to_2tuple
 from torch import Tensor, nn
 
 from .backbones import Backbone, Trunk, per_channel
 from .batches import Preprocess
+from .layers import Block
 
-# %% ../nbs/23_huggingface.ipynb #3cb78db6
+# %% ../nbs/23_huggingface.ipynb #558d881a
 class _Family(NamedTuple):
     blocks: str
     norm: str | None
@@ -64,7 +67,7 @@ class Relay(nn.Module):
         cos_sin = kwargs.get("position_embeddings")
         return trunk(x, None if cos_sin is None else torch.cat(cos_sin[::-1], dim=-1))
 
-# %% ../nbs/23_huggingface.ipynb #766314bd
+# %% ../nbs/23_huggingface.ipynb #f972e6c6
 def _settings(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     private = ("transformers_version", "architectures", "model_type", "dtype", "output_attentions")
     kept = {k: v for k, v in values.items() if k in defaults and k not in private and not k.startswith("_")}
@@ -84,6 +87,14 @@ class Transformers(Backbone):
             raise TypeError(f"expected one of {', '.join(CLASSES)}; of an image-text model, pass its vision_model")
         family, tower = CLASSES[type(model).__name__]
         return f"{tower}.{family.blocks}".lstrip("."), family.norm and f"{tower}.{family.norm}".lstrip(".")
+
+    def split(self, model: nn.Module) -> tuple[nn.Module, list[Block], nn.Module]:
+        try:
+            return super().split(model)
+        except TypeError as error:
+            if type(model).__name__ in CLASSES and Version(installed := version("transformers")) < Version("5.27"):
+                raise TypeError(f"it needs transformers 5.27 or later, but {installed} is installed") from error
+            raise
 
     def stand_in(self) -> nn.Module:
         return nn.ModuleList([Relay()])

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .batches import Images, Masks
-from .calibration import Calibration, Head, fitting
+from .calibration import Calibration, Head, Task, fitting
 from .checks import check_count, check_number
 from .costs import Costs, Shape
 from .gates import Gate
@@ -51,6 +51,10 @@ def _whole_shapes(costs: Costs, time: float, staged: bool) -> Iterator[Shape]:
         yield from ([shape for shape in shapes if shape.keep >= 1 / 16] or shapes[:1])[-1 if staged else -2 :]
 
 
+def _is_deep(costs: Costs, shape: Shape) -> bool:
+    return shape.depth > list(costs.live)[len(costs.live) // 2]
+
+
 def _narrow_shapes(costs: Costs, time: float, staged: bool) -> list[Shape]:
     "Up to four shapes that run in `time` once their blocks are narrower."
     live, shapes = list(costs.live), []
@@ -63,7 +67,18 @@ def _narrow_shapes(costs: Costs, time: float, staged: bool) -> list[Shape]:
     left = {shape: share for shape in shapes if 0.05 < (share := costs.width_left(shape, time)) < 1}
     left = {shape: share for shape, share in left.items() if share >= 0.2} or left
     # Fidelity falls ever faster along each lever, so the best shapes use them all: deep, and about 40% wide.
-    return sorted(left, key=lambda shape: abs(math.log(left[shape] / 0.4)) + (shape.depth <= live[len(live) // 2]))[:4]
+    return sorted(left, key=lambda shape: abs(math.log(left[shape] / 0.4)) + (not _is_deep(costs, shape)))[:4]
+
+
+def _candidates(costs: Costs, time: float, task: Task | None) -> list[Shape]:
+    "Every shape worth fitting that is estimated to run in `time`."
+    staged = task is not None and not task.per_patch
+    whole, narrow = list(_whole_shapes(costs, time, staged)), _narrow_shapes(costs, time, staged)
+    roomy = (shape.keep == 1 and _is_deep(costs, shape) and costs.width_left(shape, time) > 1 / 3 for shape in narrow)
+    if task is None and any(roomy):
+        return [shape for shape in whole + narrow if shape.keep == 1]
+    least = 1 / 8 if narrow and not staged else 0  # fewer patches starve a large lesion, and width can pay for more
+    return [shape for shape in whole if shape.keep >= least] + narrow or [costs.fastest]
 
 # %% ../nbs/61_search.ipynb #cf318a02
 @dataclass
@@ -152,11 +167,8 @@ Found = tuple[PrunedViT, float, list[dict[str, Any]]]  # the model, its speed-up
 
 def _search(costs: Costs, trials: _Trials, target: float, progress: bool) -> Found:
     "The best model with a fixed budget."
-    task, time, tried = trials.calibration.task, 1 / (_AIM * target), []
-    staged = task is not None and not task.per_patch
-    narrow = _narrow_shapes(costs, time, staged)
-    least = 1 / 8 if narrow and not staged else 0  # fewer patches starve a large lesion, and width can pay for more
-    shapes = [shape for shape in _whole_shapes(costs, time, staged) if shape.keep >= least] + narrow or [costs.fastest]
+    time, tried = 1 / (_AIM * target), []
+    shapes = _candidates(costs, time, trials.calibration.task)
     for shape in tqdm(shapes, "compress", disable=not progress):
         each = trials.narrower(costs, shape, time) if shape.narrow else trials
         tried.append((_row(shape, each, trials), shape, each))
