@@ -1,11 +1,11 @@
 project:
   type: website
 
-filters: [no_source_links.lua]
+filters: [signatures.lua]
 
 format:
   html:
-    theme: cosmo
+    theme: [cosmo, theme.scss]
     css: styles.css
     toc: true
     toc-depth: 2
@@ -13,6 +13,9 @@ format:
     code-overflow: wrap
     grid:
       body-width: 950px
+      sidebar-width: 240px
+      margin-width: 170px
+      gutter-width: 1rem
 
 website:
   search: true

@@ -22,7 +22,7 @@ website:
       - section: 4. Tokens
         contents:
           [30_calibration.ipynb, 31_repair.ipynb, 32_lesions.ipynb, 33_readout.ipynb, 34_recall.ipynb, 35_tokens.ipynb]
-      - section: 5. Heads and depth
+      - section: 5. Heads, width and depth
         contents: [40_heads.ipynb, 41_restore.ipynb, 42_importance.ipynb, 43_width.ipynb, 44_depth.ipynb]
       - section: 6. Checkpoints and evidence
         contents:

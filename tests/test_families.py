@@ -13,7 +13,9 @@ from torch.testing import assert_close
 
 import tokenprune as tp
 from tests.families import FAMILIES, features, make, tensors
+from tokenprune import lesions
 from tokenprune.calibration import Calibration
+from tokenprune.repair import descend
 from tokenprune.width import narrowed
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -26,6 +28,13 @@ def case(request):
     with torch.no_grad():
         yield model, x
     assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.fixture(autouse=True)
+def brief_training(request, monkeypatch):
+    """The weights of a `case` are random, so a scout has nothing to learn from many steps."""
+    if "case" in request.fixturenames:
+        monkeypatch.setattr(lesions, "descend", lambda module, loss, _, *a, **k: descend(module, loss, 8, *a, **k))
 
 
 def assert_drop_in(fast, model, x):

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import tokenprune as tp
 from tests.families import make
+from tokenprune import timing
 from tokenprune.guarantee import recall_threshold
 from tokenprune.samples import phantoms, tiny_vit
 from tokenprune.timing import caller, count_flops
@@ -75,6 +76,16 @@ def test_levers_compose_in_any_order(order, tmp_path):
     fast = tp.load(tp.save(tp.distill(fast, model, SCANS, minutes=0.002, progress=False), tmp_path))
     assert len(fast.live_blocks()) == 5 and fast.select(SCANS).k.unique().tolist() == [32]
     assert torch.cosine_similarity(fast.forward_features(SCANS), model.forward_features(SCANS), dim=-1).mean() > 0.95
+
+
+@pytest.mark.parametrize("head", [None, nn.Linear(48, 1)], ids=["no head", "head"])
+def test_a_pruned_model_can_be_compressed(head, flop_clock, tmp_path):
+    model = tiny_vit()
+    given = tp.prune_tokens(tp.prune_blocks(model, SCANS, remove=2), SCANS, keep=0.75)
+    fast = tp.load(tp.save(tp.compress(given, SCANS, speedup=1.5, head=head, progress=False), tmp_path))
+    assert any(row["mlp_share"] < 1 for row in fast.notes["compress"]["tried"])
+    assert timing.speedup(given, fast, SCANS) >= 1.48
+    assert torch.cosine_similarity(fast.forward_features(SCANS), model.forward_features(SCANS), dim=-1).mean() > 0.9
 
 
 def test_the_same_call_gives_the_same_model_from_any_source():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/71_cli.ipynb #9251619f
+# %% ../nbs/71_cli.ipynb #9c208d64
 import argparse
 import json
 import os
@@ -106,7 +106,7 @@ def _show(args: argparse.Namespace) -> None:
     tp.show_kept(_open(args.model, args.device), files, args.masks).savefig(out, dpi=150)
     print(f"saved {out}")
 
-# %% ../nbs/71_cli.ipynb #62071e39
+# %% ../nbs/71_cli.ipynb #284e7f41
 _OPTIONS: dict[str, dict[str, Any]] = {
     "model": {"help": "a checkpoint, a timm name, a Hugging Face id or a model's folder"},
     "images": {"help": "an image file, or a folder of them at any depth: PNG, JPEG, TIFF, DICOM, NIfTI"},

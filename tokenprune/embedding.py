@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FILES_PER_SHARD', 'BYTES_PER_SHARD', 'embed']
 
-# %% ../nbs/70_embedding.ipynb #ae215435
+# %% ../nbs/70_embedding.ipynb #8ba0285c
 import json
 import os
 from collections import deque

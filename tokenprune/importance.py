@@ -18,7 +18,7 @@ from .batches import Images
 from .calibration import Calibration, Head, fitting
 from .heads import columns
 from .kernels import quick_products
-from .layers import Block, add_branch
+from .layers import Block, Stream, add_branch
 from .lesions import importance
 from .model import PrunedViT, prunable
 from .readout import token_weights
@@ -109,7 +109,8 @@ def sensitivity(calibration: Calibration, sites: Collection[Site] = ()) -> Sensi
                 states[n, "attn"] = x = add_branch(x, block.attn.proj(units[n, "attn"]), block.ls1)
                 units[n, "mlp"] = block.mlp.units(block.norm2(x))
                 states[n, "mlp"] = x = add_branch(x, block.mlp.fc2(units[n, "mlp"]), block.ls2)
-            answer = model.norm(x).float() if task is None else task.logits(model.norm(x)).log_softmax(-1)
+            features = model.norm(x) if model.gates else model.finish(Stream(x), calibration.grid, len(model.blocks))
+            answer = features.float() if task is None else task.logits(features).log_softmax(-1)
             spread = rare[rows, :, None].sqrt() if task is None else (answer.detach() / 2).exp()
             direction = spread * torch.randn(answer.shape).to(answer)
             gradients = dict(zip(states, torch.autograd.grad(answer, list(states.values()), direction), strict=True))

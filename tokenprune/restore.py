@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['restore']
 
-# %% ../nbs/41_restore.ipynb #63e1f036
+# %% ../nbs/41_restore.ipynb #3b61641b
 from collections.abc import Callable
 
 import torch
@@ -17,7 +17,7 @@ from .layers import Block, Scale, Stream, add_branch
 from .model import PrunedViT
 from .repair import Ridge, held_back
 
-# %% ../nbs/41_restore.ipynb #50ac0084
+# %% ../nbs/41_restore.ipynb #eddd032a
 def _refit(
     layer: nn.Linear,
     scale: nn.Module,
@@ -40,7 +40,7 @@ def _refit(
     for rows, hidden in zip(chunks, inputs, strict=True):
         tokens[rows] = add_branch(tokens[rows], layer(hidden), scale)
 
-# %% ../nbs/41_restore.ipynb #eddd032a
+# %% ../nbs/41_restore.ipynb #6d853375
 @quick_products()
 def restore(student: PrunedViT, calibration: Calibration, among: range, weights: Tensor) -> None:
     "Refit the blocks `among`, in place; those before are the teacher's. `weights` is `(blocks, images, tokens)`."

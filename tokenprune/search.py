@@ -93,7 +93,8 @@ class _Trials:
     def __post_init__(self) -> None:
         count, patches = len(self.calibration), self.matters.shape[1]
         held = max(1, min(count // 4, 16384 // patches + 8))
-        self.used, self.held = slice(0, max(1, min(count - held, held))), slice(count - held, count)
+        used = min(count - held, max(held, 16384 // patches))  # a read-out from too few favours plain truncation
+        self.used, self.held = slice(0, max(1, used)), slice(count - held, count)
         self.scout_rows = slice(0, max(1, count - held))
 
     def fit(self, shape: Shape, rows: slice, gate: Gate | None = None) -> PrunedViT:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['translate_norm', 'translate_block']
 
-# %% ../nbs/21_translate.ipynb #b7f1c66c
+# %% ../nbs/21_translate.ipynb #5413797e
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import nn
 
 from .layers import Activation, Attention, Block, Mlp, Scale, linear
 
-# %% ../nbs/21_translate.ipynb #a1ea9983
+# %% ../nbs/21_translate.ipynb #14cef4c2
 _NAMES = {
     "norm1": "norm1 layernorm_before layer_norm1",
     "norm2": "norm2 layernorm_after layer_norm2",
@@ -68,7 +68,7 @@ def _scale(part: Any) -> nn.Module:
     scale.gamma = nn.Parameter(gamma.detach().clone())
     return scale
 
-# %% ../nbs/21_translate.ipynb #7da33bc5
+# %% ../nbs/21_translate.ipynb #331dda58
 def _attention(attn: Any, rotate_half: bool) -> Attention:
     biases: list[Any]
     if _part(attn, "qkv") is not None:

@@ -1,0 +1,20 @@
+-- nbdev links each definition to its repository. Until pyproject.toml gives the repository's URL, those lead nowhere.
+function Link(link)
+  if link.target:match("^/blob/") then return {} end
+end
+
+-- nbdev spells out every type alias and module path in a signature. Write them as the source does.
+local short = {
+  { "torch%.nn%.modules%.%w+%.", "nn." }, { "collections%.abc%.", "" }, { "tokenprune%.%w+%.", "" },
+  { "__main__%.", "" }, { "typing%.", "" }, { "pathlib%.", "" }, { "matplotlib%.figure%.", "" },
+  { "torch%._C%.", "torch." }, { "torch%.Tensor", "Tensor" }, { "str | os%.PathLike%[str%]", "PathLike" },
+  { "Tensor | PathLike | Iterable%[Any%]", "Images" }, { "Callable%[%[Tensor%], Tensor%]", "Head" },
+  { "Tensor | PathLike | Sequence%[Sequence%[PathLike%]%]", "Masks" }, { "Sequence%[Hashable%] | Tensor", "Groups" },
+  { "Callable%[%.%.%., Tensor%]", "Coverage" }, { "Mapping%[Any, Iterable%[int%]%]", "Plan" },
+}
+
+function CodeBlock(block)
+  if block.classes:includes("cell-code") or not block.text:match("^def ") then return end
+  for _, pair in ipairs(short) do block.text = block.text:gsub(pair[1], pair[2]) end
+  return block
+end
