@@ -32,8 +32,8 @@ def case(request):
 
 @pytest.fixture(autouse=True)
 def brief_training(request, monkeypatch):
-    """The weights of a `case` are random, so a scout has nothing to learn from many steps."""
-    if "case" in request.fixturenames:
+    """On random weights a scout needs its full training only where its recall is checked."""
+    if "case" in request.fixturenames and "recall" not in request.node.name:
         monkeypatch.setattr(lesions, "descend", lambda module, loss, _, *a, **k: descend(module, loss, 8, *a, **k))
 
 
