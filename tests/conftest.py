@@ -1,13 +1,20 @@
 import pytest
 import torch
 
-from tokenprune import costs, evaluation, timing
+from tokenprune import costs, evaluation, lesions, timing
+from tokenprune.repair import descend
 
 
 @pytest.fixture(autouse=True, scope="session")
 def one_thread():
     """The test models are too small to share among threads."""
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def brief_training(monkeypatch):
+    """A scout needs its full training only where a test checks what it finds."""
+    monkeypatch.setattr(lesions, "descend", lambda module, loss, _, *a, **k: descend(module, loss, 8, *a, **k))
 
 
 @pytest.fixture

@@ -13,9 +13,7 @@ from torch.testing import assert_close
 
 import tokenprune as tp
 from tests.families import FAMILIES, features, make, tensors
-from tokenprune import lesions
 from tokenprune.calibration import Calibration
-from tokenprune.repair import descend
 from tokenprune.width import narrowed
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -31,10 +29,9 @@ def case(request):
 
 
 @pytest.fixture(autouse=True)
-def brief_training(request, monkeypatch):
-    """On random weights a scout needs its full training only where its recall is checked."""
+def brief_on_random_weights(request):
     if "case" in request.fixturenames and "recall" not in request.node.name:
-        monkeypatch.setattr(lesions, "descend", lambda module, loss, _, *a, **k: descend(module, loss, 8, *a, **k))
+        request.getfixturevalue("brief_training")
 
 
 def assert_drop_in(fast, model, x):

@@ -22,7 +22,7 @@ from .batches import Preprocess
 from .layers import Block
 from .translate import translate_block, translate_norm
 
-# %% ../nbs/22_backbones.ipynb #9bbdb829
+# %% ../nbs/22_backbones.ipynb #edc1e5c7
 Trunk = Callable[[Tensor, Tensor | None], Tensor]  # (embedded tokens, rotary table of the patches) -> features
 
 
@@ -38,6 +38,10 @@ class Backbone(ABC):
     @abstractmethod
     def stand_in(self) -> nn.Module:
         "What takes the blocks' place in the host."
+
+    @abstractmethod
+    def stem(self, host: Any) -> list[str]:
+        "The names of the layers and parameters that come before the first block."
 
     @abstractmethod
     def geometry(self, host: Any) -> tuple[int, tuple[int, int], tuple[int, int]]:
@@ -99,7 +103,7 @@ def per_channel(values: Any, channels: int) -> tuple[float, ...]:
     values = [float(v) for v in (values if isinstance(values, list | tuple) else [values])]
     return tuple(values if len(values) == channels else [sum(values) / len(values)] * channels)
 
-# %% ../nbs/22_backbones.ipynb #3e7984fd
+# %% ../nbs/22_backbones.ipynb #b73d33f0
 class Timm(Backbone):
     "timm's plain and rotary vision transformers."
 
@@ -114,6 +118,9 @@ class Timm(Backbone):
 
     def stand_in(self) -> nn.Module:
         return nn.Sequential()
+
+    def stem(self, host: Any) -> list[str]:
+        return ["patch_embed", "cls_token", "dist_token", "reg_token", "pos_embed", "rope", "norm_pre"]
 
     def geometry(self, host: Any) -> tuple[int, tuple[int, int], tuple[int, int]]:
         embed = host.patch_embed

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['describe_layer', 'build_layer', 'all_tensors', 'describe', 'build']
 
-# %% ../nbs/50_blueprint.ipynb #60d0a4f8
+# %% ../nbs/50_blueprint.ipynb #db46bce1
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -18,12 +18,12 @@ from .backbones import ROTARY
 from .batches import Preprocess
 from .gates import Gate
 from .kernels import Patches
-from .layers import Activation, Attention, Block, Mlp, Scale, linear
+from .layers import Activation, Attention, Block, EmptyLinear, Mlp, Scale, linear
 from .model import BACKBONES, PrunedViT
 from .scorers import ClassAttention, Projection, Scout, Spread
 from .translate import translate_norm
 
-# %% ../nbs/50_blueprint.ipynb #1fe24a9a
+# %% ../nbs/50_blueprint.ipynb #a7837854
 def _linear(in_features: int, out_features: int, bias: bool) -> nn.Linear:
     return linear(torch.empty(out_features, in_features), torch.empty(out_features) if bias else None)
 
@@ -43,6 +43,7 @@ _TORCH = (
 )
 _CLASSES = (*_OURS, *_TORCH, *ROTARY, nn.Linear)
 _KINDS: dict[str, Callable[..., nn.Module]] = {kind.__name__: kind for kind in _CLASSES} | {"Linear": _linear}
+_VARIANTS: dict[type, str] = {Patches: "Conv2d", EmptyLinear: "Linear"}  # built as the plain layer, and then chosen
 
 
 def _arguments(kind: str) -> list[str]:
@@ -59,8 +60,8 @@ def describe_layer(layer: nn.Module) -> dict[str, Any]:
         layer = translate_norm(layer)
     elif type(layer) not in _CLASSES and not [*layer.parameters(), *layer.children()]:
         layer = Activation.like(layer)
-    kind = "Conv2d" if isinstance(layer, Patches) else type(layer).__name__
-    if type(layer) not in (*_CLASSES, Patches):
+    kind = _VARIANTS.get(type(layer), type(layer).__name__)
+    if type(layer) not in (*_CLASSES, *_VARIANTS):
         raise TypeError(f"a checkpoint cannot hold a {kind}")
     values = {name: getattr(layer, name) for name in _arguments(kind) if hasattr(layer, name)}
     values |= {"bias": values["bias"] is not None} if "bias" in values else {}

@@ -42,13 +42,13 @@ def take(x: Tensor, rows: Tensor) -> Tensor:
     "The tokens of `x` `(images, tokens, ...)` at `rows`, shaped like `rows`."
     return x.flatten(0, 1).index_select(0, rows.flatten()).reshape(*rows.shape, *x.shape[2:])
 
-# %% ../nbs/25_gates.ipynb #9b5c92dd
+# %% ../nbs/25_gates.ipynb #d8c44e78
 def _merge(stream: Stream, kept: Tensor, dropped: Tensor, prefix: int) -> tuple[Tensor, Tensor]:
     "The kept tokens with the dropped ones averaged in, and their sizes."
     x = stream.x
     size = x.new_ones(x.shape[:2], dtype=torch.float32) if stream.size is None else stream.size
     likeness = F.normalize(x if stream.keys is None else stream.keys.flatten(2), dim=-1, eps=1e-4)
-    nearest = (take(likeness, dropped) @ take(likeness, kept[:, prefix:]).mT).argmax(-1) + prefix
+    nearest = (take(likeness, dropped) @ take(likeness, kept[:, prefix:]).transpose(1, 2)).argmax(-1) + prefix
     places = torch.arange(kept.shape[1], device=x.device)
     given = (nearest[:, None] == places[:, None]) * take(size, dropped)[:, None]  # (images, kept, dropped)
     own = take(size, kept)
@@ -67,7 +67,7 @@ class Cut(NamedTuple):
     score: Tensor
     selection: Selection | None  # left out where a plain top-k needed none
 
-# %% ../nbs/25_gates.ipynb #ca370680
+# %% ../nbs/25_gates.ipynb #7edbfc25
 class Gate(nn.Module):
     "Passes on the prefix tokens and the patches that `scorer` values most, under one budget."
 
@@ -97,6 +97,9 @@ class Gate(nn.Module):
     def choose(self, score: Tensor, patches: int) -> Selection:
         "The selection for a scorer's output. Every image keeps at least one patch."
         keep = self.keep and self.count(patches, score.shape[1]) / score.shape[1]
+        if not len(score):
+            mask, nothing = score.new_zeros(score.shape[:2], dtype=torch.bool), score.new_zeros(0)
+            return Selection(mask, nothing.long(), nothing, nothing, nothing.long())
         if self.threshold is not None:
             mask = score >= self.threshold
             price = score.new_full(score.shape[:1], 1 / max(self.threshold, 1e-30))
@@ -109,7 +112,7 @@ class Gate(nn.Module):
         return chosen._replace(mask=mask, k=mask.sum(-1))
 
     def forward(self, stream: Stream, prefix: int, grid: tuple[int, int]) -> Cut:
-        images, tokens = stream.x.shape[:2]
+        images, tokens = stream.x.shape[0], int(stream.x.shape[1])  # a tracer gives sizes as tensors
         patches, device = grid[0] * grid[1], stream.x.device
         context = None
         if isinstance(self.scorer, Scout):
@@ -122,7 +125,13 @@ class Gate(nn.Module):
         score = score.square().sum(-1) if score.ndim == 3 and self.coverage == "energy" else score
         sorted_only = self.keep is not None and score.ndim == 2 and self.solver == "direct"
         selection = None if sorted_only else self.choose(score.detach(), patches)
-        if selection is not None and self.keep is None:
+        if selection is not None and torch.jit.is_tracing():
+            raise RuntimeError(
+                "a model with a budget for each image, or with a solver, cannot be traced: the trace would keep the "
+                "example's choices for every image; use keep= with the default score"
+            )
+        packed = selection is not None and self.keep is None and images > 0
+        if selection is not None and packed:
             mask = F.pad(selection.mask, (prefix, 0), value=True)
             lengths = tuple((selection.k + prefix).tolist())  # the one wait for the device
             order = (~mask).flatten().to(torch.uint8).argsort(stable=True)
@@ -138,7 +147,7 @@ class Gate(nn.Module):
         else:
             x, size = take(stream.x, kept), None if stream.size is None else take(stream.size, kept)
         rope = None if stream.rope is None else take(stream.rope.expand(images, -1, -1), kept)
-        shorter = Stream(x, rope, size) if self.keep is not None else Stream(x, rope).packed(lengths)
+        shorter = Stream(x, rope).packed(lengths) if packed else Stream(x, rope, size)
         left = standardise(take(stream.x, dropped := dropped.flatten()))
         if context is not None:
             left = torch.cat([left, take(F.pad(context, (0, 0, prefix, 0)), dropped).to(left)], dim=-1)

@@ -67,7 +67,7 @@ class Relay(nn.Module):
         cos_sin = kwargs.get("position_embeddings")
         return trunk(x, None if cos_sin is None else torch.cat(cos_sin[::-1], dim=-1))
 
-# %% ../nbs/23_huggingface.ipynb #f972e6c6
+# %% ../nbs/23_huggingface.ipynb #52d13d8d
 def _settings(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     private = ("transformers_version", "architectures", "model_type", "dtype", "output_attentions")
     kept = {k: v for k, v in values.items() if k in defaults and k not in private and not k.startswith("_")}
@@ -98,6 +98,10 @@ class Transformers(Backbone):
 
     def stand_in(self) -> nn.Module:
         return nn.ModuleList([Relay()])
+
+    def stem(self, host: Any) -> list[str]:
+        tower = CLASSES[type(host).__name__][1]
+        return [f"{tower}.{name}".lstrip(".") for name in ("embeddings", "pre_layrnorm")]
 
     def geometry(self, host: Any) -> tuple[int, tuple[int, int], tuple[int, int]]:
         config = self._tower(host).config

@@ -6,8 +6,9 @@
 __all__ = ['BACKBONES', 'Part', 'Trace', 'assemble', 'PrunedViT', 'count_parameters', 'probe_image', 'agree', 'library_of',
            'evaluating', 'prunable']
 
-# %% ../nbs/26_model.ipynb #67f38509
+# %% ../nbs/26_model.ipynb #2a27b186
 import copy
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -52,11 +53,11 @@ def assemble(parts: Sequence[Part], values: Sequence[Tensor], shape: Sequence[in
         out.index_copy_(0, part.rows, value.to(out.dtype))
     return out.reshape(shape[0], shape[1], out.shape[-1])
 
-# %% ../nbs/26_model.ipynb #99f6a2d3
+# %% ../nbs/26_model.ipynb #74d23e4f
 class PrunedViT(nn.Module):
     "A drop-in for a vision transformer, with fewer tokens, heads or blocks. Made by `prunable`."
 
-    _HOST_METHODS = ("forward_head", "get_classifier", "reset_classifier", "no_weight_decay")
+    _HOST_METHODS = ("forward_head", "get_classifier", "reset_classifier")
 
     def __init__(
         self, library: str, host: nn.Module, blocks: Sequence[nn.Module], norm: nn.Module, dense: dict[str, Any]
@@ -111,6 +112,21 @@ class PrunedViT(nn.Module):
             )
         return replace(self.recipe, size=self.notes.get("size", self.recipe.size))  # the size that it was fitted at
 
+    def no_weight_decay(self) -> set[str]:
+        "For timm's optimisers: the tokens, positions and biases that have more than one axis."
+        kinds = ("_token", "_tokens", "pos_embed", "class_embedding", "position_embeddings", "qv_bias")
+        names = (name for name, _ in self.named_parameters())
+        return {name for name in names if name.endswith(kinds) or ".position_embedding." in name}
+
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        "For timm's layer-wise learning rates: the stem first, each gate with its block, and the head last."
+        stem = "|".join(re.escape(f"host.{name}") for name in self.backbone.stem(self.host))
+        with_last_block = (99999,)  # timm's mark for a layer that joins the group before it
+        return {
+            "stem": rf"^(?:{stem})",
+            "blocks": [(r"^(?:blocks|gates)\.(\d+)", None), (r"^(?:norm|readout)\.", with_last_block)],
+        }
+
     def live_blocks(self) -> dict[int, Block]:
         "The blocks that are left, by their original numbers."
         return {number: block for number, block in enumerate(self.blocks) if isinstance(block, Block)}
@@ -118,7 +134,8 @@ class PrunedViT(nn.Module):
     def grid(self, x: Tensor) -> tuple[int, int]:
         "The rows and columns of patches in images `x`."
         pads = getattr(getattr(self.host, "patch_embed", None), "dynamic_img_pad", False)
-        (high, wide), (height, width) = self.backbone.geometry(self.host)[2], x.shape[-2:]
+        high, wide = self.backbone.geometry(self.host)[2]
+        height, width = int(x.shape[-2]), int(x.shape[-1])  # a tracer gives sizes as tensors
         return (height + pads * (high - 1)) // high, (width + pads * (wide - 1)) // wide
 
     def cast(self, x: Tensor) -> Tensor:
@@ -171,7 +188,7 @@ class PrunedViT(nn.Module):
     def read_out(self, parts: Sequence[Part], shape: Sequence[int]) -> Tensor:
         "The dense features that `parts` stand for."
         if not self.readout:  # then there are no gates, and the survivors are everything
-            return parts[0].inputs.reshape(shape[0], shape[1], -1)
+            return parts[0].inputs.reshape(*shape)
         return assemble(parts, [layer(part.inputs) for layer, part in zip(self.readout, parts, strict=True)], shape)
 
     def forward_features(self, x: Tensor) -> Tensor:
@@ -231,7 +248,9 @@ class PrunedViT(nn.Module):
         for state in (states := self._states(stream, numbers)):
             state = self.norm(state) if norm else state
             patches = state[:, prefix:]
-            patches = patches.mT.unflatten(2, self.grid(x)).contiguous() if output_fmt == "NCHW" else patches
+            patches = (
+                patches.transpose(1, 2).unflatten(2, self.grid(x)).contiguous() if output_fmt == "NCHW" else patches
+            )
             maps.append((patches, state[:, :prefix]) if return_prefix_tokens and prefix else patches)
         if intermediates_only:
             return maps

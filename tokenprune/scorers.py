@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 from .layers import Stream
 
-# %% ../nbs/24_scorers.ipynb #08c19cf8
+# %% ../nbs/24_scorers.ipynb #1b897200
 def standardise(x: Tensor) -> Tensor:
     "Each token with zero mean and unit variance."
-    return F.layer_norm(x, x.shape[-1:])
+    return F.layer_norm(x, (int(x.shape[-1]),))
 
-# %% ../nbs/24_scorers.ipynb #79e454ac
+# %% ../nbs/24_scorers.ipynb #477580b2
 def _on_grid(values: Tensor, grid: tuple[int, int]) -> Tensor:
     "`(channels, rows, columns)` as `(patches, channels)` on `grid`."
     values = values if values.shape[1:] == grid else F.interpolate(values[None], grid, mode="bilinear")[0]
-    return values.flatten(1).T
+    return values.flatten(1).t()
 
 
 class Projection(nn.Module):
@@ -36,7 +36,7 @@ class Projection(nn.Module):
     def forward(self, stream: Stream, prefix: int, grid: tuple[int, int]) -> Tensor:
         return F.linear(standardise(stream.x), self.weight)[:, prefix:] + _on_grid(self.offset, grid)
 
-# %% ../nbs/24_scorers.ipynb #c2d565fb
+# %% ../nbs/24_scorers.ipynb #fab0f410
 class Scout(nn.Module):
     "The probability that each patch matters, from early tokens."
 
@@ -51,7 +51,7 @@ class Scout(nn.Module):
         "What it sees of each patch, of its neighbours and of theirs: `(images, patches, 3 * rank)`."
         own = F.gelu(projected).unflatten(1, grid).permute(0, 3, 1, 2)
         near = F.gelu(self.near(own))
-        return torch.cat([own, near, F.gelu(self.far(near))], dim=1).flatten(2).mT
+        return torch.cat([own, near, F.gelu(self.far(near))], dim=1).flatten(2).transpose(1, 2)
 
     def judge(self, context: Tensor) -> Tensor:
         "The probability, `(images, patches)`."
