@@ -6,7 +6,7 @@
 __all__ = ['FORMAT_VERSION', 'WEIGHTS', 'MODEL', 'HEADS', 'EVAL', 'MARK', 'head_config', 'is_ours', 'check_destination', 'save',
            'locate', 'load']
 
-# %% ../nbs/51_checkpoint.ipynb #2ac5cd4b
+# %% ../nbs/51_checkpoint.ipynb #f84d7762
 import json
 import os
 import shutil
@@ -22,7 +22,7 @@ from torch import nn
 
 from .blueprint import all_tensors, build, describe
 from .images import PathLike, check_path
-from .model import PrunedViT, agree, count_parameters, evaluating, probe_image, prunable
+from .model import PrunedViT, agree, as_pruned, count_parameters, evaluating, probe_image
 from .storage import digest, write_tensors, write_whole
 
 # %% ../nbs/51_checkpoint.ipynb #519ae48d
@@ -85,7 +85,7 @@ def _commit(staging: Path, folder: Path) -> None:
     finally:
         _roll_back(folder)
 
-# %% ../nbs/51_checkpoint.ipynb #efa58f6b
+# %% ../nbs/51_checkpoint.ipynb #d4da6949
 def _rebuildable(model: PrunedViT) -> dict[str, Any]:
     "The blueprint as JSON would give it back, once it is seen to give the same model."
     try:
@@ -113,7 +113,7 @@ def save(fast: nn.Module, folder: PathLike, *, report: Mapping[str, Any] | None 
     "Write `fast` to `folder`. An earlier checkpoint stays whole until the new one is. Other files are left alone."
     if not isinstance(report, Mapping | None):
         raise TypeError(f"report must come from evaluate, or be a dict, got {type(report).__name__}")
-    folder, model = check_destination(folder), fast if isinstance(fast, PrunedViT) else prunable(fast)
+    folder, model = check_destination(folder), as_pruned(fast)
     dense, pruned = model.dense["parameters"], count_parameters(model)
     summary = {"parameters": {"dense": dense, "pruned": pruned, "saved": dense - pruned}}
     summary |= {} if report is None else {"report": json.loads(json.dumps(dict(report), default=_plain))}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['quick_products', 'Patches', 'use_patches']
 
-# %% ../nbs/14_kernels.ipynb #5b2decd5
+# %% ../nbs/14_kernels.ipynb #c1ed41eb
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from .checks import has_hooks
 
 # %% ../nbs/14_kernels.ipynb #a38c2ac6
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -49,16 +51,13 @@ class Patches(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         return self.product(input) if input.is_cuda and self.weight.element_size() == 2 else super().forward(input)
 
-# %% ../nbs/14_kernels.ipynb #4140b0be
+# %% ../nbs/14_kernels.ipynb #9a98b2ed
 def use_patches(model: nn.Module) -> nn.Module:
     "`model`, changed in place so that each convolution that tiles its input is a `Patches` with the same weights."
     for name, old in list(model.named_modules()):
-        if type(old) is nn.Conv2d and (old.stride, old.padding, old.dilation, old.groups) == (
-            old.kernel_size,
-            (0, 0),
-            (1, 1),
-            1,
-        ):
+        if type(old) is not nn.Conv2d or has_hooks(old):
+            continue
+        if old.stride == old.kernel_size and old.padding == (0, 0) and old.dilation == (1, 1) and old.groups == 1:
             high, wide = old.kernel_size
             new = Patches(old.in_channels, old.out_channels, (high, wide), (high, wide), device="meta")
             new.weight, new.bias = old.weight, old.bias

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['BACKBONES', 'Part', 'Trace', 'assemble', 'PrunedViT', 'count_parameters', 'probe_image', 'agree', 'library_of',
-           'evaluating', 'prunable']
+           'evaluating', 'refuse_hooks', 'prunable', 'as_pruned']
 
-# %% ../nbs/26_model.ipynb #2a27b186
+# %% ../nbs/26_model.ipynb #0a48f624
 import copy
 import re
 from collections.abc import Iterator, Sequence
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from .backbones import Backbone, Timm
 from .batches import Preprocess
+from .checks import has_hooks
 from .gates import Cut, Gate, take
 from .huggingface import Transformers
 from .kernels import use_patches
@@ -319,9 +320,21 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
         for module, training in modes:
             module.training = training
 
-# %% ../nbs/26_model.ipynb #eb422d6b
+# %% ../nbs/26_model.ipynb #5b111736
+def refuse_hooks(model: nn.Module, replaced: Sequence[str] = ()) -> None:
+    "Refuse hooks on `model` itself and on, in or around the layers named in `replaced`. Our passes would skip them."
+    for name, module in model.named_modules():
+        affected = any(f"{name}.".startswith(f"{path}.") or path.startswith(f"{name}.") for path in replaced)
+        if (affected or not name) and has_hooks(module):
+            raise ValueError(
+                f"{f'the layer {name}' if name else 'the model'} has a forward hook or a replaced forward, which "
+                "tokenprune would skip; remove it, and register it again on the result"
+            )
+
+# %% ../nbs/26_model.ipynb #3f46916b
 def _translate(model: nn.Module) -> PrunedViT:
     library = library_of(model)
+    refuse_hooks(model, [path for path in BACKBONES[library].paths(model) if path])
     host, blocks, norm = BACKBONES[library].split(model)
     dense = {"parameters": count_parameters(model), "heads": [block.attn.num_heads for block in blocks], "prefix": 0}
     new = PrunedViT(library, host, blocks, norm, dense).eval()
@@ -343,6 +356,8 @@ def prunable(model: nn.Module, *, preprocess: Preprocess | None = None) -> Prune
     "A copy of `model`, in eval mode, that computes the same and can be cut."
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a vision transformer from timm or transformers, got {type(model).__name__}")
+    if isinstance(model, PrunedViT):
+        refuse_hooks(model, ["blocks", "norm", "gates", "readout"])
     try:
         with torch.inference_mode(False), torch.no_grad():
             new = copy.deepcopy(model).eval() if isinstance(model, PrunedViT) else _translate(model)
@@ -351,3 +366,11 @@ def prunable(model: nn.Module, *, preprocess: Preprocess | None = None) -> Prune
     if preprocess is not None:
         new.recipe, new.notes["size"] = preprocess, list(preprocess.size)
     return new
+
+# %% ../nbs/26_model.ipynb #0699be7b
+def as_pruned(model: nn.Module) -> PrunedViT:
+    "`model` itself if it is a `PrunedViT`, and else `prunable(model)`. It serves the calls that change nothing."
+    if not isinstance(model, PrunedViT):
+        return prunable(model)
+    refuse_hooks(model)
+    return model
