@@ -17,7 +17,7 @@ website:
           [00_checks.ipynb, 10_images.ipynb, 11_folders.ipynb, 12_batches.ipynb, 13_storage.ipynb, 14_kernels.ipynb]
       - section: 3. Backbones
         contents:
-          [20_layers.ipynb, 21_translate.ipynb, 22_backbones.ipynb, 23_huggingface.ipynb, 24_scorers.ipynb,
+          [20_layers.ipynb, 21_translate.ipynb, 22_backbones.ipynb, 22b_published.ipynb, 23_huggingface.ipynb, 24_scorers.ipynb,
            25_gates.ipynb, 26_model.ipynb, 27_samples.ipynb, 28_hub.ipynb]
       - section: 4. Tokens
         contents:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import tokenprune as tp
-from tests.families import make
+from tests.families import make, tensors
 from tokenprune import storage
 from tokenprune.checkpoint import HEADS, MODEL, WEIGHTS
 from tokenprune.samples import phantoms, tiny_vit
@@ -43,6 +43,29 @@ def test_every_released_format_opens(folder):
     """These folders are never regenerated: a change that breaks one needs a migration."""
     expected = load_file(folder / "expected.safetensors")
     assert_close(tp.load(folder).forward_features(expected["x"]), expected["y"], atol=1e-3, rtol=1e-3)
+
+
+def test_a_promise_in_format_1_is_kept():
+    assert tp.load(Path(__file__).with_name("checkpoints") / "1/recall").promise == 0.7
+
+
+@pytest.mark.parametrize(
+    ("name", "now", "then"),
+    [
+        ("hf-vit-classifier", "vit.embeddings", "vit.stem"),
+        ("hf-vit", "pooler.dense", "pooler.fc"),
+        ("siglip", "attn_pool", "pooling"),
+    ],
+)
+def test_it_outlives_a_renamed_submodule(name, now, then, tmp_path):
+    model, x = make(name)
+    plan = json.loads((tp.save(model, tmp_path) / MODEL).read_text())
+    weights = {key.replace(now, then): value.clone() for key, value in load_file(tmp_path / WEIGHTS).items()}
+    assert any(then in key for key in weights)
+    save_file(weights, tmp_path / WEIGHTS)
+    plan["host_layers"] = {key.replace(now, then): value for key, value in plan["host_layers"].items()}
+    (tmp_path / MODEL).write_text(json.dumps(plan | {"sha256": storage.digest(tmp_path / WEIGHTS)}))
+    assert_close(tensors(tp.load(tmp_path)(x)), tensors(model(x)), atol=1e-4, rtol=1e-4)
 
 
 def test_the_files_say_what_was_done(tmp_path):
@@ -87,10 +110,26 @@ def test_damage_is_named(name, damage, tmp_path):
         tp.load(path.parent)
 
 
+def nested(depth):
+    return {"kind": "Sequential", "layers": {"0": nested(depth - 1)}} if depth else {"kind": "Identity"}
+
+
+@pytest.mark.parametrize(("text", "message"), [("[" * 10**5, "nested more than"), (" " * 2**26, "too large")], ids=len)
+def test_json_that_no_checkpoint_has(text, message, tmp_path):
+    (tp.save(OLD, tmp_path) / MODEL).write_text(text)
+    with pytest.raises(ValueError, match=message):
+        tp.load(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda plan: plan.update(format_version=2), "format version 2"),
+        (lambda plan: plan.update(format_version=3), "format version 3"),
+        (lambda plan: plan["dense"].update(heads=[10**6] * 6), "heads should be at most 1,024"),
+        (lambda plan: plan["notes"].update(size=[10**5] * 2), "size should be at most 16,384"),
+        (lambda plan: plan["host"]["options"].update(img_size=[10**5] * 2), "img_size should be at most"),
+        (lambda plan: plan.update(blocks=[{"kind": "Identity"}] * 10**5), "number of blocks"),
+        (lambda plan: plan.update(norm=nested(200)), "nested more than"),
         (lambda plan: plan["host"].update({"class": "hf-hub:someone/model"}), "does not describe"),
         (lambda plan: plan["norm"].update(kind="subprocess.run"), "unknown kind"),
         (lambda plan: plan["blocks"][0]["mlp"]["fc1"].update(out_features=10**9), "should be"),

@@ -55,7 +55,7 @@ def test_compress_evaluate_show_and_heads(home, flop_clock, capsys, monkeypatch)
     assert main(["compress", "dense", "scans", "--speedup", "1.5", "--size", "64", "--out", "made"]) == 0
     assert tp.load("made").preprocess == tp.Preprocess((64, 64), (0.4,) * 3, (0.2,) * 3)
     capsys.readouterr()
-    assert main(["evaluate", "made", "scans", "--masks", "scans", "--json"]) == 0
+    assert main(["evaluate", "made", "scans", "--masks", "scans", "--dense", "dense", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["images"] == 24 and report["speedup"] >= 1.48 and report["lesion_recall"] > 0
     assert main(["show", "made", "scans/scan é 1.PNG", "--out", "kept.png"]) == 0

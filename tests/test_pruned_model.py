@@ -134,8 +134,27 @@ def test_a_guarantee_ends_when_the_blocks_under_it_change(flop_clock):
     fast = tp.compress(model, SCANS, speedup=2, recall=0.8, masks=MASKS, progress=False)
     assert fast.notes["compress"]["speedup"] >= 1.9
     assert tp.evaluate(model, fast, phantoms(64, seed=1)[0], masks=phantoms(64, seed=1)[1])["lesion_recall"] > 0.75
-    assert "recall" in tp.remove_heads(fast, {max(fast.live_blocks()): [0]}).notes
-    assert "recall" not in tp.remove_heads(fast, {0: [0]}).notes
+    assert tp.remove_heads(fast, {max(fast.live_blocks()): [0]}).promise == 0.8
+    assert tp.remove_heads(fast, {0: [0]}).promise is None
+
+
+@pytest.mark.parametrize(
+    ("weight", "lapses"),
+    [
+        ("host.pos_embed", True),
+        ("blocks.1.norm1.bias", True),
+        ("gates.2.scorer.prior", True),
+        ("blocks.2.norm1.bias", False),
+        ("host.head.bias", False),
+    ],
+)
+def test_a_promise_lapses_with_any_change_to_a_weight_under_it(weight, lapses, brief_training, flop_clock, tmp_path):
+    model = tiny_vit(num_classes=2)
+    fast = tp.prune_tokens(model, SCANS, recall=0.8, masks=MASKS, block=2)
+    assert fast.promise == 0.8
+    fast.get_parameter(weight).data += 1e-5
+    assert (fast.promise is None) == (tp.load(tp.save(fast, tmp_path)).promise is None) == lapses
+    assert ("recall_promised" not in tp.evaluate(model, fast, SCANS[:2])) == lapses
 
 
 def test_heads_under_a_shared_norm_are_repaired_and_never_removed_exactly():

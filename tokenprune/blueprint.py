@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['describe_layer', 'build_layer', 'all_tensors', 'describe', 'build']
 
-# %% ../nbs/50_blueprint.ipynb #db46bce1
+# %% ../nbs/50_blueprint.ipynb #e0c9482f
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from .gates import Gate
 from .kernels import Patches
 from .layers import Activation, Attention, Block, EmptyLinear, Mlp, Scale, linear
 from .model import BACKBONES, PrunedViT
+from .published import is_public
 from .scorers import ClassAttention, Projection, Scout, Spread
 from .translate import translate_norm
 
@@ -93,13 +95,14 @@ def all_tensors(model: nn.Module) -> dict[str, Tensor]:
     "Parameters and buffers by name, with those that a state dict leaves out."
     return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
 
-# %% ../nbs/50_blueprint.ipynb #6b1af90c
+# %% ../nbs/50_blueprint.ipynb #81303e11
 def describe(model: PrunedViT) -> dict[str, Any]:
     "The blueprint of `model`."
     try:
         preprocess = asdict(model.preprocess)
     except ValueError:
         preprocess = None
+    source = model.dense["source"]
     return {
         "library": model.library,
         "host": model.backbone.describe(model.host),
@@ -108,19 +111,71 @@ def describe(model: PrunedViT) -> dict[str, Any]:
         "norm": describe_layer(model.norm),
         "gates": {block: describe_layer(gate) for block, gate in model.gates.items()},
         "readout": [describe_layer(layer) for layer in model.readout],
-        "dense": model.dense,
+        "dense": model.dense | {"source": source if is_public(source) else ""},
         "notes": model.notes,
+        "promise": model.promise,
         "preprocess": preprocess,
     }
 
-# %% ../nbs/50_blueprint.ipynb #dc98ee43
+# %% ../nbs/50_blueprint.ipynb #53723933
+def _renames(expected: dict[str, Tensor], saved: dict[str, Tensor]) -> dict[str, str]:
+    "For each `saved` tensor that its library has renamed, its name among those `expected`."
+    renames, vacant = {}, sorted(expected.keys() - saved.keys())
+    for old in sorted(saved.keys() - expected.keys()):
+        parts = old.split(".")
+        alike = [new for new in vacant if new.endswith(f".{parts[-1]}") and expected[new].shape == saved[old].shape]
+        in_common = {new: len(set(parts) & set(new.split("."))) for new in alike}
+        best = [new for new in alike if in_common[new] == max(in_common.values())]
+        if len(best) == 1:
+            renames[old] = best[0]
+            vacant.remove(best[0])
+    return renames
+
+# %% ../nbs/50_blueprint.ipynb #cf224788
+def _has(module: nn.Module, path: str) -> bool:
+    "Whether `module` has an attribute at the dotted `path`, even an empty one."
+    try:
+        attrgetter(path)(module)
+    except AttributeError:
+        return False
+    return True
+
+
+def _renamed_module(old: str, new: str) -> tuple[str, str]:
+    "The old and the new name of a tensor, without the ending that they share."
+    while "." in old and "." in new and old.rpartition(".")[2] == new.rpartition(".")[2]:
+        old, new = old.rpartition(".")[0], new.rpartition(".")[0]
+    return old, new
+
+# %% ../nbs/50_blueprint.ipynb #2efc20b8
+def _restore_layers(host: nn.Module, layers: dict[str, Any], saved: dict[str, Tensor]) -> dict[str, str]:
+    "Put the described `layers` into `host`. Returns the new name of each `saved` tensor that has one."
+
+    def put(path: str, layer: dict[str, Any]) -> None:
+        parent, _, name = path.rpartition(".")
+        if not parent or _has(host, parent):
+            setattr(host.get_submodule(parent), name, build_layer(layer))
+
+    moved = {path: layer for path, layer in layers.items() if not _has(host, path)}
+    for path in [path for path in layers if path not in moved]:
+        put(path, layers[path])
+    renames = _renames(all_tensors(host), saved)
+    modules = dict(_renamed_module(old, new) for old, new in renames.items())
+    for path, layer in moved.items():
+        old = max((old for old in modules if f"{path}.".startswith(f"{old}.")), key=len, default="")
+        put(modules.get(old, "") + path.removeprefix(old), layer)
+    return renames
+
+# %% ../nbs/50_blueprint.ipynb #518269a8
 def build(plan: dict[str, Any], tensors: dict[str, Tensor]) -> PrunedViT:
     "The model that a blueprint describes, holding `tensors`, in eval mode."
+    of_host = {name.removeprefix("host."): value for name, value in tensors.items() if name.startswith("host.")}
     with torch.device("meta"):
         host = BACKBONES[plan["library"]].build(plan["host"])
-        for path, layer in plan["host_layers"].items():
-            parent, _, name = path.rpartition(".")
-            host.get_submodule(parent).__setattr__(name, build_layer(layer))
+        renames = {
+            f"host.{old}": f"host.{new}" for old, new in _restore_layers(host, plan["host_layers"], of_host).items()
+        }
+        tensors = {renames.get(name, name): value for name, value in tensors.items()}
         blocks = [build_layer(block) for block in plan["blocks"]]
         model = PrunedViT(plan["library"], host, blocks, build_layer(plan["norm"]), plan["dense"])
         model.gates.update({block: build_layer(plan["gates"][block]) for block in sorted(plan["gates"], key=int)})
@@ -135,4 +190,6 @@ def build(plan: dict[str, Any], tensors: dict[str, Tensor]) -> PrunedViT:
         parent, _, leaf = name.rpartition(".")
         value = nn.Parameter(tensors[name]) if isinstance(expected[name], nn.Parameter) else tensors[name]
         setattr(model.get_submodule(parent), leaf, value)
+    if plan["promise"] is not None:
+        model.make_promise(plan["promise"])
     return model.eval()

@@ -17,7 +17,7 @@ from typing import Any
 
 import tokenprune as tp
 
-# %% ../nbs/71_cli.ipynb #f9708b41
+# %% ../nbs/71_cli.ipynb #7f1f185d
 def _open(name: str, device: str, size: Sequence[int] | None = None) -> Any:
     "The model called `name` on `device`, dense or pruned."
     import torch
@@ -38,7 +38,7 @@ def _open(name: str, device: str, size: Sequence[int] | None = None) -> Any:
         model = tp.load(name)
     else:
         model = tp.prunable(open_model(name, shape))
-        model.dense["source"] = str(Path(name).resolve()) if Path(name).is_dir() else name
+        model.dense["source"] = "" if Path(name).is_dir() else name
     return (tp.prunable(model, preprocess=replace(model.preprocess, size=shape)) if shape else model).to(device)
 
 

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['prune_blocks']
 
-# %% ../nbs/44_depth.ipynb #c08ed182
+# %% ../nbs/44_depth.ipynb #b82520f1
 import torch
 from torch import Tensor, nn
 
 from .batches import Images
 from .calibration import Calibration, Head, fitting
 from .checks import check_count
-from .heads import void_guarantee
 from .importance import sensitivity
 from .lesions import importance
 from .model import PrunedViT, prunable
@@ -20,12 +19,11 @@ from .readout import fit_readout, infidelity, trace_all
 from .restore import restore
 from .tokens import default_block
 
-# %% ../nbs/44_depth.ipynb #4b568ea6
+# %% ../nbs/44_depth.ipynb #f2a77391
 def _without(model: PrunedViT, run: list[int]) -> PrunedViT:
     student = prunable(model)
     for number in run:
         student.blocks[number] = nn.Identity()
-    void_guarantee(student, run)
     return student
 
 
@@ -55,6 +53,5 @@ def prune_blocks(model: nn.Module, images: Images, *, remove: int, head: Head | 
         if run[-1] != live[-1]:
             before = live[max(0, live.index(run[0]) - 1)]
             restore(student, calibration, range(before, len(student.blocks)), sensitivity(calibration).weights)
-            void_guarantee(student, [before])
         fit_readout(student, calibration, trace_all(student, calibration, 0), matters)
         return calibration.finished(student, fitted=True)

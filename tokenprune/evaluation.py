@@ -47,7 +47,7 @@ class Report(dict[str, Any]):
         rows = "".join(f"<tr><th>{escape(name)}</th><td>{escape(value)}</td></tr>" for name, value in self.rows())
         return f"<table>{rows}</table>"
 
-# %% ../nbs/54_evaluation.ipynb #3aea2cf0
+# %% ../nbs/54_evaluation.ipynb #6c40d260
 def evaluate(
     model: nn.Module,  # the dense model
     fast: nn.Module,  # the pruned one
@@ -82,7 +82,7 @@ def evaluate(
     report |= {"dense_parameters": count_parameters(model), "parameters": count_parameters(fast)} | tally.result()
     if pruned.notes.get("head"):
         report["faithful_for"] = "the head that it was fitted to, and that head only"
-    if "recall" in pruned.notes:
-        report["recall_promised"] = pruned.notes["recall"]
+    if (promise := pruned.promise) is not None:
+        report["recall_promised"] = promise
     report["timed_on"] = hardware(x.device) | {"batch": len(x), "dtype": str(x.dtype).removeprefix("torch.")}
     return report

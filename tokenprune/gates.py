@@ -67,7 +67,7 @@ class Cut(NamedTuple):
     score: Tensor
     selection: Selection | None  # left out where a plain top-k needed none
 
-# %% ../nbs/25_gates.ipynb #7edbfc25
+# %% ../nbs/25_gates.ipynb #e8bf9b7f
 class Gate(nn.Module):
     "Passes on the prefix tokens and the patches that `scorer` values most, under one budget."
 
@@ -125,7 +125,7 @@ class Gate(nn.Module):
         score = score.square().sum(-1) if score.ndim == 3 and self.coverage == "energy" else score
         sorted_only = self.keep is not None and score.ndim == 2 and self.solver == "direct"
         selection = None if sorted_only else self.choose(score.detach(), patches)
-        if selection is not None and torch.jit.is_tracing():
+        if selection is not None and torch.jit.is_tracing():  # type: ignore[attr-defined]
             raise RuntimeError(
                 "a model with a budget for each image, or with a solver, cannot be traced: the trace would keep the "
                 "example's choices for every image; use keep= with the default score"

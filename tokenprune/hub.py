@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_model']
 
-# %% ../nbs/28_hub.ipynb #9b4d3e7e
+# %% ../nbs/28_hub.ipynb #d90b872c
 import json
 from pathlib import Path
 
@@ -13,9 +13,9 @@ import timm
 from huggingface_hub import hf_hub_download
 from torch import nn
 
-from .huggingface import CLASSES
+from .huggingface import CLASSES, check_version
 
-# %% ../nbs/28_hub.ipynb #d1bc6cc1
+# %% ../nbs/28_hub.ipynb #661a3463
 _TOWERS = {"CLIPModel": "CLIPVisionModelWithProjection", "SiglipModel": "SiglipVisionModel"}
 
 
@@ -24,6 +24,22 @@ def _from_timm(name: str, size: tuple[int, int] | None) -> nn.Module:
         return timm.create_model(name, pretrained=True, **({} if size is None else {"img_size": size}))
     except TypeError as error:  # a convolutional network has no input size
         raise TypeError(f"{name} is not a supported vision transformer: {error}") from error
+
+
+def _from_transformers(name: str, kind: str) -> nn.Module:
+    import transformers
+
+    check_version()
+    cls, options = getattr(transformers, _TOWERS.get(kind, kind)), {}
+    if kind == "CLIPModel":  # only the whole model's configuration has the projection's width
+        options["projection_dim"] = transformers.CLIPConfig.from_pretrained(name).projection_dim
+    model, loading = cls.from_pretrained(name, output_loading_info=True, **options)
+    missing = sorted(loading["missing_keys"])
+    if any(key.startswith("pooler.") for key in missing):
+        model.pooler = None
+    if unusable := [key for key in missing if not key.startswith("pooler.") and not key.endswith("mask_token")]:
+        raise ValueError(f"{name} lacks {len(unusable)} of the weights of a {cls.__name__}, such as {unusable[0]}")
+    return model
 
 
 def open_model(name: str, size: tuple[int, int] | None = None) -> nn.Module:
@@ -44,6 +60,4 @@ def open_model(name: str, size: tuple[int, int] | None = None) -> nn.Module:
     kind = (config.get("architectures") or [config.get("model_type")])[0]
     if _TOWERS.get(kind, kind) not in CLASSES:
         raise TypeError(f"{name} is a {kind}, which is not a supported vision transformer")
-    import transformers
-
-    return getattr(transformers, _TOWERS.get(kind, kind)).from_pretrained(name).eval()
+    return _from_transformers(name, kind).eval()

@@ -54,7 +54,7 @@ def assemble(parts: Sequence[Part], values: Sequence[Tensor], shape: Sequence[in
         out.index_copy_(0, part.rows, value.to(out.dtype))
     return out.reshape(shape[0], shape[1], out.shape[-1])
 
-# %% ../nbs/26_model.ipynb #74d23e4f
+# %% ../nbs/26_model.ipynb #3631eed3
 class PrunedViT(nn.Module):
     "A drop-in for a vision transformer, with fewer tokens, heads or blocks. Made by `prunable`."
 
@@ -67,7 +67,8 @@ class PrunedViT(nn.Module):
         self.library, self.blocks, self.norm = library, nn.ModuleList(blocks), norm
         self.gates, self.readout = nn.ModuleDict(), nn.ModuleList()
         self.dense = dense  # of the original model: parameters, heads in each block, prefix tokens, name
-        self.notes: dict[str, Any] = {}  # what the fits chose and promise; plain data, saved with the model
+        self.notes: dict[str, Any] = {}  # what the fits chose; plain data, saved with the model
+        self.sealed: tuple[float, str] | None = None  # a promised recall, and the weights that it rests on
         self.recipe: Preprocess | Literal[False] | None = None  # not looked up yet, or `False` if unknown
         self.host = use_patches(host)
 
@@ -112,6 +113,27 @@ class PrunedViT(nn.Module):
                 "say it with tp.prunable(model, preprocess=tp.Preprocess(size, mean, std))"
             )
         return replace(self.recipe, size=self.notes.get("size", self.recipe.size))  # the size that it was fitted at
+
+    def _seal(self) -> str:
+        "A digest of all that decides which patches are kept: the stem, the gates, and the blocks before them."
+        last_gate = max(map(int, self.gates), default=0)
+        stem = tuple(self.backbone.stem(self.host))
+        deciding = nn.ModuleList([*list(self.blocks)[:last_gate], self.gates])
+        weights = [weight for name, weight in self.host.named_parameters() if name.startswith(stem)]
+        thresholds = {block: getattr(gate, "threshold", None) for block, gate in self.gates.items()}
+        return fingerprint([*weights, *deciding.parameters()], thresholds)
+
+    def make_promise(self, recall: float) -> None:
+        "Record that the gate, as it and the layers before it now are, keeps `recall` of the lesion pixels."
+        self.sealed = float(recall), self._seal()
+
+    @property
+    def promise(self) -> float | None:
+        "The promised recall. It is `None` once a weight that it rests on has changed, by whatever means."
+        if self.sealed is None:
+            return None
+        recall, seal = self.sealed
+        return recall if seal == self._seal() else None
 
     def no_weight_decay(self) -> set[str]:
         "For timm's optimisers: the tokens, positions and biases that have more than one axis."

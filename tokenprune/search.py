@@ -122,7 +122,7 @@ class _Trials:
         "The read-out is fitted on every image. The scout is the one that was judged."
         return self.fit(shape, slice(None), gate)
 
-# %% ../nbs/61_search.ipynb #d36a49e7
+# %% ../nbs/61_search.ipynb #6e83ec3c
 _AIM = 1.04
 
 
@@ -201,7 +201,7 @@ def _search_with_recall(costs: Costs, trials: _Trials, target: float, scans: Ann
         raise _out_of_reach(target, best, f" with recall={recall:g}")
     tried.sort(key=lambda entry: entry[0]["held_back_error"])
     fast = trials.final(tried[0][1], gate)
-    fast.notes["recall"] = float(recall)
+    fast.make_promise(recall)
     return fast, costs.measure(fast, batches=4), [row for row, _ in [tried[0], *tried]]
 
 # %% ../nbs/61_search.ipynb #b4a9ce11

@@ -122,7 +122,7 @@ def _read_state(path: Path, identity: str) -> dict[str, Tensor]:
         )
     return load_file(path)
 
-# %% ../nbs/62_specialist.ipynb #325c1fee
+# %% ../nbs/62_specialist.ipynb #35936317
 def distill(
     fast: nn.Module,  # the pruned model
     model: nn.Module,  # the dense one
@@ -144,9 +144,7 @@ def distill(
             raise ValueError("distill needs at least 2 images, so that one can be held back; got 1")
         student, task = prunable(given).float(), everything.task
         scorers = [gate.scorer for gate in student.gates.values()]
-        with_gate = bool(
-            task and task.per_patch and [type(s) for s in scorers] == [Scout] and "recall" not in given.notes
-        )
+        with_gate = bool(task and task.per_patch and [type(s) for s in scorers] == [Scout] and given.promise is None)
         parameters = [p for p in _trainable(student, with_gate) if p.numel()]
         sizes = [float(p.square().mean().sqrt().clamp(0.01, 0.1)) for p in parameters]
         optimiser = torch.optim.AdamW(

@@ -104,7 +104,7 @@ def fit_tokens(
         gate = Gate(teach_scout(calibration, block, matters), keep, epsilon, solver=solver)
     return fitted(calibration, with_gates(calibration, {block: gate}), matters)
 
-# %% ../nbs/35_tokens.ipynb #0c949df9
+# %% ../nbs/35_tokens.ipynb #c747abf2
 def fit_recall(calibration: Calibration, scans: Annotated, recall: float, block: int | None = None) -> PrunedViT:
     "The teacher under a budget of `recall`."
     block = default_block(calibration, 1 / 3) if block is None else block
@@ -112,7 +112,7 @@ def fit_recall(calibration: Calibration, scans: Annotated, recall: float, block:
     student = fitted(
         calibration, with_gates(calibration, {block: gate}), (scans.lesion > 0).float().to(calibration.features.device)
     )
-    student.notes["recall"] = float(recall)
+    student.make_promise(recall)
     return student
 
 # %% ../nbs/35_tokens.ipynb #59fa950b

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cuts', 'cut_units', 'narrowed', 'prune_heads']
 
-# %% ../nbs/43_width.ipynb #75d178cc
+# %% ../nbs/43_width.ipynb #f7d5d45f
 import math
 from collections.abc import Mapping
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .batches import Images
 from .calibration import Calibration, Head, fitting
 from .checks import check_count
-from .heads import cut_heads, cut_norm, void_guarantee
+from .heads import cut_heads, cut_norm
 from .importance import Branch, Sensitivity, Site, damped, head_sites, last_layer, sensitivity
 from .layers import Block, linear
 from .model import PrunedViT, prunable
@@ -72,7 +72,7 @@ def _choose(model: PrunedViT, found: Sensitivity, prices: Mapping[Site, float], 
         offers |= {site: offer(site)} if len(options[site]) > 1 else {}
     return {site: counts[0] for site, counts in options.items() if counts[0]}
 
-# %% ../nbs/43_width.ipynb #1927b8c1
+# %% ../nbs/43_width.ipynb #a41ee5b7
 def narrowed(
     calibration: Calibration,
     prices: Mapping[Site, float],  # of one unit
@@ -97,7 +97,6 @@ def narrowed(
             changed.add(number)
     if changed:
         restore(student, calibration, range(min(changed), depth), torch.cat(weights, dim=1))
-        void_guarantee(student, changed)
     return student
 
 # %% ../nbs/43_width.ipynb #f94b235f
