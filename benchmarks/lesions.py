@@ -70,7 +70,7 @@ def _fit_time(s: Study, head: bool) -> dict[str, float]:
         return (time.perf_counter() - start) * len(x) / 48
 
     before, start = dense_pass(), time.perf_counter()
-    tp.prune_tokens(s.model, x, keep=0.25, head=s.heads[0] if head else None)
+    tp.prune_tokens(s.model, x, keep=0.25, **s.options(head))
     seconds, dense = time.perf_counter() - start, (before + dense_pass()) / 2
     return {"images": len(x), "seconds": seconds, "dense_passes": seconds / dense}
 

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 import tokenprune as tp
 from benchmarks import datasets
-from tokenprune.calibration import Calibration, Task
+from tokenprune.calibration import Calibration
+from tokenprune.head import FrozenHead
 from tokenprune.kernels import quick_products
 from tokenprune.layers import linear
 from tokenprune.metrics import Tally
@@ -40,6 +41,7 @@ class Study:
 
     def __init__(self, root: Path, name: str, model: str, **counts: int) -> None:
         self.name, self.positive = name, 0.0 if name == "idrid" else 0.25
+        self.task = "multiclass" if name == "nips17" else "binary"
         self.model = timm.create_model(model, pretrained=True, img_size=518 if name == "idrid" else 224).eval()
         self.dense = tp.prunable(self.model)
         self.data = datasets.load(root, name, self.dense.preprocess, **counts)
@@ -64,8 +66,12 @@ class Study:
         patches = self.all.features[:, self.all.prefix :]
         return [fit_probe(patches[rows], self.lesion[rows] > self.positive) for rows, _ in self.data.folds]
 
-    def task(self, fold: int) -> Task:
-        return Task(self.heads[fold], self.all.features[:1], self.all.prefix)
+    def head(self, fold: int) -> FrozenHead:
+        return FrozenHead(self.heads[fold], self.all.features[:1], self.all.prefix, self.task)
+
+    def options(self, head: bool) -> dict[str, Any]:
+        """The keywords of a public call, with the first fold's head or without one."""
+        return {"head": self.heads[0], "task": self.task} if head else {}
 
     def images(self, fold: int = 0) -> Tensor:
         """The calibration images."""
@@ -74,7 +80,7 @@ class Study:
     def calibration(self, fold: int, head: bool) -> Calibration:
         """What a public call would compute from the calibration images, without its dense pass."""
         calibration = self.all[self.data.folds[fold][0]]
-        calibration.task = self.task(fold) if head else None
+        calibration.head, calibration.whole = self.head(fold) if head else None, None
         return calibration
 
     def _run(self, fast: Any, rows: Tensor, whole: bool) -> tuple[Tensor, Tensor]:
@@ -91,7 +97,7 @@ class Study:
         """The metrics of one model for each fold, pooled. Unless `whole`, their first blocks are the dense model's."""
         tally, (_, masks, labels, folds) = Tally(self.dense, None, self.positive), self.data
         for fold, fast in enumerate(models):
-            tally.task = self.task(fold)
+            tally.head = self.head(fold)
             for rows in folds[fold][1].split(self.all.chunks[0].stop):
                 truth = (None if values is None else values[rows] for values in (masks, labels))
                 tally.add(self.all.features[rows], *self._run(fast, rows, whole), *truth)

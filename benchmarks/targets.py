@@ -14,14 +14,14 @@ MINUTES = 10
 
 
 def _compressed(s: Study, speedup: float, head: bool) -> tp.PrunedViT:
-    fast = tp.compress(s.model, s.images(), speedup=speedup, head=s.heads[0] if head else None, progress=False)
+    fast = tp.compress(s.model, s.images(), speedup=speedup, progress=False, **s.options(head))
     tp.save(fast, CACHE / f"{s.name}-{speedup}-{head}")
     return fast
 
 
 def _distilled(s: Study) -> tp.PrunedViT:
     fast = tp.load(folder) if (folder := CACHE / f"{s.name}-10-True").exists() else _compressed(s, 10, True)
-    return tp.distill(fast, s.model, s.images(), minutes=MINUTES, head=s.heads[0], progress=False)
+    return tp.distill(fast, s.model, s.images(), minutes=MINUTES, progress=False, **s.options(True))
 
 
 def _truncated(s: Study, depth: int, head: bool) -> dict[str, Any]:

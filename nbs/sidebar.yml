@@ -21,7 +21,8 @@ website:
            25_gates.ipynb, 26_model.ipynb, 27_samples.ipynb, 28_hub.ipynb]
       - section: 4. Tokens
         contents:
-          [30_calibration.ipynb, 31_repair.ipynb, 32_lesions.ipynb, 33_readout.ipynb, 34_recall.ipynb, 35_tokens.ipynb]
+          [29a_head.ipynb, 29b_objectives.ipynb, 29c_screening.ipynb, 30_calibration.ipynb, 31_repair.ipynb,
+           32_lesions.ipynb, 33_readout.ipynb, 34_recall.ipynb, 35_tokens.ipynb]
       - section: 5. Heads, width and depth
         contents: [40_heads.ipynb, 41_restore.ipynb, 42_importance.ipynb, 43_width.ipynb, 44_depth.ipynb]
       - section: 6. Checkpoints and evidence

@@ -57,7 +57,7 @@ def test_compress_evaluate_show_and_heads(home, flop_clock, capsys, monkeypatch)
     capsys.readouterr()
     assert main(["evaluate", "made", "scans", "--masks", "scans", "--dense", "dense", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["images"] == 24 and report["speedup"] >= 1.48 and report["lesion_recall"] > 0
+    assert report["images"] == 24 and report["speedup"] >= 1.48 and report["calibration_images"] == 24
     assert main(["show", "made", "scans/scan é 1.PNG", "--out", "kept.png"]) == 0
     assert Image.open("kept.png").width > 300
     assert main(["show", "made", "scans", "--out", "scans/scan é 1.PNG"]) == 1

@@ -86,9 +86,9 @@ def test_a_random_pooler_is_not_used(published, how, tmp_path):
 
 def test_a_random_classifier_is_no_head_until_it_is_trained(published, flop_clock):
     model, x = hf.ViTForImageClassification.from_pretrained(published, num_labels=3), make("hf-vit")[1]
-    assert "agreement" not in tp.evaluate(model, model, x)
+    assert "output_error" not in tp.evaluate(model, model, x)
     model.classifier.bias.data += 0.01
-    assert "agreement" in tp.evaluate(model, model, x)
+    assert "output_error" in tp.evaluate(model, model, x)
 
 
 def test_random_weights_in_the_backbone_are_refused(published):

@@ -56,7 +56,7 @@ def test_tensors_really_shrink():
 def test_dtypes_and_blank_images(name, dtype, tmp_path):
     model, x = make(name)
     fitted_in = tp.prune_tokens(tp.prune_heads(model.to(dtype), x, remove=2), x, keep=0.5)
-    cast_after = tp.prune_tokens(model.float(), torch.zeros_like(x), epsilon=0.2).to(dtype)
+    cast_after = tp.prune_tokens(model.float(), torch.cat([x, 0 * x[:2]]), epsilon=0.2).to(dtype)
     for fast in (fitted_in, cast_after, tp.load(tp.save(fitted_in, tmp_path))):
         assert {p.dtype for p in fast.parameters()} == {dtype}
         out = fast.forward_features(torch.cat([x[:1], 0 * x[:1]]).to(dtype))

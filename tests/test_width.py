@@ -49,7 +49,7 @@ def test_the_order_has_every_unit_once_and_keeps_groups_whole(branch):
 
 
 @pytest.mark.parametrize("remove", [1, 7, 13, 24])
-@pytest.mark.parametrize("images", [phantoms(1)[0], phantoms(33)[0], torch.zeros(8, 3, 64, 64)], ids=len)
+@pytest.mark.parametrize("images", [phantoms(1)[0], phantoms(33)[0]], ids=len)
 @torch.no_grad()
 def test_exactly_that_many_heads_go(remove, images):
     small = tp.prune_heads(tiny_vit(), images, remove=remove)

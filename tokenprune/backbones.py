@@ -22,7 +22,7 @@ from .batches import Preprocess
 from .layers import Block
 from .translate import translate_block, translate_norm
 
-# %% ../nbs/22_backbones.ipynb #edc1e5c7
+# %% ../nbs/22_backbones.ipynb #8791dea1
 Trunk = Callable[[Tensor, Tensor | None], Tensor]  # (embedded tokens, rotary table of the patches) -> features
 
 
@@ -68,6 +68,10 @@ class Backbone(ABC):
         "The classifier's answer, or `None` if the model has no classifier."
 
     @abstractmethod
+    def task(self, host: Any) -> str | None:
+        "What the classifier's answer means, if the model says."
+
+    @abstractmethod
     def pool(self, host: Any, features: Tensor) -> Tensor:
         "The model's own pooled feature, `(images, width)`."
 
@@ -93,8 +97,9 @@ class Backbone(ABC):
         host = copy.deepcopy(model, {id(theirs): self.stand_in(), id(norm): nn.Identity()})
         return host, blocks, translate_norm(norm)
 
-# %% ../nbs/22_backbones.ipynb #9793262d
+# %% ../nbs/22_backbones.ipynb #9adb6422
 _TIMM = {cls.__name__: cls for cls in (VisionTransformer, VisionTransformerDistilled, Eva)}
+_IMAGENET_CLASSES = (1000, 11821, 21841, 21843)  # of the editions that timm's classifiers were trained on
 ROTARY = (RotaryEmbeddingCat, RotaryEmbeddingDinoV3)
 
 
@@ -103,7 +108,7 @@ def per_channel(values: Any, channels: int) -> tuple[float, ...]:
     values = [float(v) for v in (values if isinstance(values, list | tuple) else [values])]
     return tuple(values if len(values) == channels else [sum(values) / len(values)] * channels)
 
-# %% ../nbs/22_backbones.ipynb #b73d33f0
+# %% ../nbs/22_backbones.ipynb #bc7ef3e0
 class Timm(Backbone):
     "timm's plain and rotary vision transformers."
 
@@ -150,6 +155,10 @@ class Timm(Backbone):
     def logits(self, host: Any, features: Tensor) -> Tensor | None:
         return None if isinstance(host.head, nn.Identity) else host.forward_head(features)
 
+    def task(self, host: Any) -> str | None:
+        published = getattr(host, "pretrained_cfg", {}).get("num_classes")
+        return "multiclass" if published == host.num_classes and published in _IMAGENET_CLASSES else None
+
     def pool(self, host: Any, features: Tensor) -> Tensor:
         pooled = host.forward_head(features, pre_logits=True)
         return pooled if pooled.ndim == 2 else pooled[:, host.num_prefix_tokens :].mean(1)
@@ -184,4 +193,4 @@ _DERIVED = (
     *("img_size", "patch_size", "in_chans", "class_token", "dynamic_img_pad", "num_heads", "pool_include_prefix"),
     *("num_reg_tokens", "use_abs_pos_emb", "reg_tokens", "pos_embed"),
 )
-_PUBLISHED = ("architecture", "input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
+_PUBLISHED = ("architecture", "input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode", "num_classes")

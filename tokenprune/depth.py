@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['prune_blocks']
 
-# %% ../nbs/44_depth.ipynb #b82520f1
+# %% ../nbs/44_depth.ipynb #44b42c53
 import torch
 from torch import Tensor, nn
 
 from .batches import Images
-from .calibration import Calibration, Head, fitting
+from .calibration import Calibration, fitting
 from .checks import check_count
+from .head import Head
 from .importance import sensitivity
 from .lesions import importance
 from .model import PrunedViT, prunable
@@ -19,7 +20,7 @@ from .readout import fit_readout, infidelity, trace_all
 from .restore import restore
 from .tokens import default_block
 
-# %% ../nbs/44_depth.ipynb #f2a77391
+# %% ../nbs/44_depth.ipynb #cabfbc03
 def _without(model: PrunedViT, run: list[int]) -> PrunedViT:
     student = prunable(model)
     for number in run:
@@ -38,13 +39,15 @@ def _best_run(calibration: Calibration, runs: list[list[int]], matters: Tensor) 
     return runs[int(torch.tensor(errors).argmin())]
 
 
-def prune_blocks(model: nn.Module, images: Images, *, remove: int, head: Head | None = None) -> PrunedViT:
+def prune_blocks(
+    model: nn.Module, images: Images, *, remove: int, head: Head | None = None, task: str | None = None
+) -> PrunedViT:
     "A copy of `model` with `remove` fewer blocks, repaired. The others keep their numbers."
     with fitting():
         teacher = prunable(model)
         live = list(teacher.live_blocks())
         check_count("remove", remove, 0, len(live) - 1)
-        calibration = Calibration.of(teacher, images, head)
+        calibration = Calibration.of(teacher, images, head, task)
         if remove == 0:
             return calibration.finished(teacher)
         matters = importance(calibration, default_block(calibration))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Report', 'evaluate']
 
-# %% ../nbs/54_evaluation.ipynb #c225f5a3
+# %% ../nbs/54_evaluation.ipynb #cf43888a
 from collections.abc import Sequence
 from html import escape
 from itertools import chain
@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .batches import Images, Masks, batches
-from .calibration import Head, check_alike, find_task, fitting, reader
+from .calibration import check_alike, fitting, reader
 from .checks import check_number
+from .head import Head, find_head
 from .metrics import Tally
-from .model import count_parameters, evaluating, prunable
+from .model import as_pruned, count_parameters, evaluating
+from .screening import image_digests
 from .timing import caller, count_flops, hardware, race, ratio
 
 # %% ../nbs/54_evaluation.ipynb #34e407a5
@@ -47,13 +49,14 @@ class Report(dict[str, Any]):
         rows = "".join(f"<tr><th>{escape(name)}</th><td>{escape(value)}</td></tr>" for name, value in self.rows())
         return f"<table>{rows}</table>"
 
-# %% ../nbs/54_evaluation.ipynb #6c40d260
+# %% ../nbs/54_evaluation.ipynb #9ed37de9
 def evaluate(
     model: nn.Module,  # the dense model
     fast: nn.Module,  # the pruned one
     images: Images,
     *,
     head: Head | None = None,  # default: the model's own classifier
+    task: str | None = None,  # what the head's output means: binary, multiclass, multilabel, regression or features
     masks: Masks | None = None,  # for lesion recall and, with a head for patches, AP
     labels: Tensor | Sequence[int] | None = None,  # for accuracy and F1, with a head for images
     positive: float = 0.25,  # a patch is lesion if more than this share of it is; use 0 for specks
@@ -62,24 +65,34 @@ def evaluate(
 ) -> Report:
     "Speed, size and fidelity of `fast` beside `model`, in one pass over `images`."
     check_number("positive", positive, 0, 1)
-    with fitting():
-        dense, pruned = prunable(model), prunable(fast)
+    dense, pruned = as_pruned(model), as_pruned(fast)
+    seen, repeated = set(pruned.notes.get("seen", [])), 0
+    with fitting(), evaluating(dense, pruned, model, fast):
         stream = batches(images, reader(pruned, images), masks=masks, labels=labels, batch_size=batch_size)
         first = next(stream)
         check_alike(dense, pruned, first.x)
-        task = find_task(dense, head, first.x)
-        if labels is not None and (task is None or task.per_patch):
-            raise ValueError("labels need a classifier, or a head= that returns (images, classes)")
-        tally = Tally(dense, task, positive)
+        frozen = find_head(dense, head, task, first.x)
+        if labels is not None and not (frozen and frozen.can_classify):
+            raise ValueError("labels need a classifier, or a head= that returns (images, classes) and picks one class")
+        tally = Tally(dense, frozen, positive)
+        if head is None and frozen is not None:  # each model answers with its own classifier
+            tally.pruned_head = find_head(pruned, None, None, first.x)
+            if tally.pruned_head is None or tally.pruned_head.width != frozen.width:
+                raise ValueError("model and fast have classifiers of different sizes; pass head=, or task='features'")
         for x, lesions, classes in tqdm(chain([first], stream), "evaluate", unit=" batches", disable=not progress):
             features, kept = pruned.features_and_mask(pruned.cast(x))
             tally.add(dense.forward_features(dense.cast(x)), features, kept, lesions, classes)
+            repeated += sum(digest in seen for digest in image_digests(x)) if seen else 0
         x = dense.cast(first.x)
-        with evaluating(model, fast):
-            calls = [caller(model, x), caller(fast, x)]
-            times, flops = race(calls, x.device), [count_flops(call) / len(x) / 1e9 for call in calls]
+        calls = [caller(model, x), caller(fast, x)]
+        times, flops = race(calls, x.device), [count_flops(call) / len(x) / 1e9 for call in calls]
     report = Report(speedup=ratio(times), flop_ratio=flops[0] / flops[1], dense_gflops=flops[0], gflops=flops[1])
     report |= {"dense_parameters": count_parameters(model), "parameters": count_parameters(fast)} | tally.result()
+    if repeated:
+        report["calibration_images"] = repeated
+        report["warning"] = (
+            f"{repeated} of the {report['images']} images were used in the fit, which flatters the model"
+        )
     if pruned.notes.get("head"):
         report["faithful_for"] = "the head that it was fitted to, and that head only"
     if (promise := pruned.promise) is not None:

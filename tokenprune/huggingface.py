@@ -88,7 +88,7 @@ def check_version() -> None:
             "run pip install -U transformers"
         )
 
-# %% ../nbs/23_huggingface.ipynb #ff43fcf7
+# %% ../nbs/23_huggingface.ipynb #beb78f15
 class Transformers(Backbone):
     "The vision transformers of the transformers library."
 
@@ -171,6 +171,11 @@ class Transformers(Backbone):
     def logits(self, host: Any, features: Tensor) -> Tensor | None:
         bare = isinstance(getattr(host, "classifier", nn.Identity()), nn.Identity)
         return None if bare or not self._trained(host, "classifier") else self._after(host, host, features).logits
+
+    def task(self, host: Any) -> str | None:
+        softmax = "multiclass" if host.config.num_labels > 1 else "binary"
+        tasks = {"single_label_classification": softmax, "multi_label_classification": "multilabel"}
+        return tasks.get(host.config.problem_type, host.config.problem_type)
 
     def pool(self, host: Any, features: Tensor) -> Tensor:
         if hasattr(host, "visual_projection"):

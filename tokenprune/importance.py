@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Site', 'damped', 'Branch', 'last_layer', 'Sensitivity', 'sensitivity', 'head_sites', 'score_heads']
 
-# %% ../nbs/42_importance.ipynb #9e89103f
+# %% ../nbs/42_importance.ipynb #7ace9996
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from .batches import Images
-from .calibration import Calibration, Head, fitting
+from .calibration import Calibration, fitting
+from .head import Head
 from .heads import columns
 from .kernels import quick_products
 from .layers import Block, Stream, add_branch
@@ -90,15 +91,16 @@ class Sensitivity(NamedTuple):
     branches: dict[Site, Branch]
     weights: Tensor  # (blocks, images, tokens): how much each token counts in a repair, by the root of its gradient
 
-# %% ../nbs/42_importance.ipynb #45f25425
+# %% ../nbs/42_importance.ipynb #588c32bc
 @quick_products()
 def sensitivity(calibration: Calibration, sites: Collection[Site] = ()) -> Sensitivity:
     "Run the teacher's blocks forward and backward, on every token, and describe the `sites` that have units."
-    model, task = calibration.teacher, calibration.task
+    model, head = calibration.teacher, calibration.head
     live, weights = model.live_blocks(), []
     moments = {site: Ridge() for site in sites if last_layer(live[site[0]], site[1]).in_features}
     fisher = dict[Site, Tensor]()
-    if task is None:
+    objective = None if head is None else calibration.objective
+    if head is None:
         rare = token_weights(importance(calibration, default_block(calibration)), calibration.prefix, 0.05)
     for chunk, rows in enumerate(calibration.chunks):
         stream, units, states = calibration.stream(rows, 0), {}, {}
@@ -110,10 +112,11 @@ def sensitivity(calibration: Calibration, sites: Collection[Site] = ()) -> Sensi
                 units[n, "mlp"] = block.mlp.units(block.norm2(x))
                 states[n, "mlp"] = x = add_branch(x, block.mlp.fc2(units[n, "mlp"]), block.ls2)
             features = model.norm(x) if model.gates else model.finish(Stream(x), calibration.grid, len(model.blocks))
-            answer = features.float() if task is None else task.logits(features).log_softmax(-1)
-            spread = rare[rows, :, None].sqrt() if task is None else (answer.detach() / 2).exp()
-            direction = spread * torch.randn(answer.shape).to(answer)
-            gradients = dict(zip(states, torch.autograd.grad(answer, list(states.values()), direction), strict=True))
+            if head is None or objective is None:
+                probe = (features.float() * rare[rows, :, None].sqrt() * torch.randn(features.shape).to(rare)).sum()
+            else:
+                probe = objective.probe(head(features))
+            gradients = dict(zip(states, torch.autograd.grad(probe, list(states.values())), strict=True))
         weight = x.new_ones(len(model.blocks), *x.shape[:2], dtype=torch.float32)
         for n in live:
             size = gradients[n, "attn"].float().norm(dim=-1)
@@ -137,12 +140,12 @@ def head_sites(model: PrunedViT) -> list[Site]:
     "The attention of every block."
     return [(number, "attn") for number in model.live_blocks()]
 
-# %% ../nbs/42_importance.ipynb #0c2e8c84
-def score_heads(model: nn.Module, images: Images, *, head: Head | None = None) -> Tensor:
+# %% ../nbs/42_importance.ipynb #cd4950da
+def score_heads(model: nn.Module, images: Images, *, head: Head | None = None, task: str | None = None) -> Tensor:
     "The cost of losing each head alone, `(blocks, heads)`, in the original numbering. Heads already gone score 0."
     with fitting():
         teacher = prunable(model)
-        found = sensitivity(Calibration.of(teacher, images, head), head_sites(teacher))
+        found = sensitivity(Calibration.of(teacher, images, head, task), head_sites(teacher))
         scores = torch.zeros(len(teacher.blocks), max(teacher.dense["heads"]))
         for (number, _), branch in found.branches.items():
             attn = teacher.live_blocks()[number].attn

@@ -60,27 +60,27 @@ def rarity(calibration: Calibration, block: int) -> Tensor:
         scores.append(score.lerp(neighbours(score[..., None], grid)[..., 0], 0.15))
     return torch.cat(scores)
 
-# %% ../nbs/32_lesions.ipynb #bb732e19
+# %% ../nbs/32_lesions.ipynb #05ccaca6
 def _attribution(calibration: Calibration, rows: slice) -> Tensor:
-    "How much each patch's departure from the mean feature moves the head's confidence in its answer."
-    assert calibration.task is not None
+    "How much each patch's departure from the mean feature moves the strength of the head's answer."
+    assert calibration.head is not None
+    objective = calibration.objective
     with torch.enable_grad():
         features = calibration.features[rows].float().clone().requires_grad_()
-        logits = calibration.task.logits(features)
-        (gradient,) = torch.autograd.grad((logits.amax(-1) - logits.mean(-1)).sum(), features)
+        (gradient,) = torch.autograd.grad(objective.strength(calibration.head(features)), features)
     patches = features[:, calibration.prefix :]
     return (gradient[:, calibration.prefix :] * (patches - patches.mean((0, 1)))).sum(-1).abs()
 
 
 def importance(calibration: Calibration, block: int) -> Tensor:
     "How much each patch matters, from 0 to 1: to the head if it reads patches, and else by its rarity."
-    task = calibration.task
-    if task is None or not task.reads_patches:
+    head = calibration.head
+    if head is None or not head.reads_patches:
         return _top(rarity(calibration, block))
-    if not task.per_patch:
-        score = torch.cat([_attribution(calibration, rows) for rows in calibration.chunks])
-        return _top(score)
-    return calibration.foreground(calibration.logits)
+    outputs = calibration.outputs
+    if head.per_patch:
+        return calibration.objective.saliency(outputs)
+    return _top(torch.cat([_attribution(calibration, rows) for rows in calibration.chunks]))
 
 # %% ../nbs/32_lesions.ipynb #9422ffd5
 def fit_scout(
@@ -114,11 +114,11 @@ def fit_scout(
     scout.projection.offset.copy_(mix(whitening.offset.permute(1, 2, 0)).permute(2, 0, 1) + place())
     return scout.to(tokens.dtype)
 
-# %% ../nbs/32_lesions.ipynb #c2f63a09
+# %% ../nbs/32_lesions.ipynb #1c05225a
 def teach_scout(calibration: Calibration, block: int, matters: Tensor) -> Scout:
     "The scout for the gate before `block`, given the `importance` of the calibration images' patches."
     tokens, grid = calibration.tokens(block), calibration.grid
-    if calibration.task is None or not calibration.task.per_patch:
+    if calibration.head is None or not calibration.head.per_patch:
         return fit_scout(tokens, grid, matters)
     target = matters.lerp(neighbours(matters[..., None], grid)[..., 0], 0.4)  # a lesion needs its rim for context
     return fit_scout(tokens, grid, target, noise=0.8, thorough=True)

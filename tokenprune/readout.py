@@ -37,13 +37,7 @@ def feature_error(features: Tensor, dense: Tensor, matters: Tensor | None, prefi
     error = (features.float() - dense).square().mean(-1)
     return (weights * error).sum() / weights.sum() / dense.var((0, 1)).mean().clamp_min(1e-12)
 
-# %% ../nbs/33_readout.ipynb #de30350f
-def _precision(score: Tensor, chance: Tensor) -> Tensor:
-    "Average precision of `score`, where each patch is a lesion with this `chance`."
-    ranked = chance.flatten()[score.flatten().argsort(descending=True)].double() + 1e-12
-    return (ranked * ranked.cumsum(0) / torch.ones_like(ranked).cumsum(0)).sum() / ranked.sum()
-
-
+# %% ../nbs/33_readout.ipynb #05f163e8
 @quick_products()
 def infidelity(student: PrunedViT, calibration: Calibration, matters: Tensor, start: int | None) -> float:
     "How far `student`, which has the teacher's blocks before `start`, is from the teacher."
@@ -52,14 +46,10 @@ def infidelity(student: PrunedViT, calibration: Calibration, matters: Tensor, st
         for rows in calibration.chunks
     )
     features = gather((student.finish(stream, calibration.grid, start or 0) for stream in streams), len(calibration))
-    if calibration.task is None:
-        return float(feature_error(features, calibration.features, matters, calibration.prefix).nan_to_num(math.inf))
-    error = calibration.task.divergence(features, calibration.logits)
-    if calibration.task.per_patch:
-        ours, theirs = (
-            calibration.foreground(logits) for logits in (calibration.task.logits(features), calibration.logits)
-        )
-        error = error + 1 - _precision(ours, theirs) / _precision(theirs, theirs)
+    if calibration.head is None:
+        error = feature_error(features, calibration.features, matters, calibration.prefix)
+    else:
+        error = calibration.objective.error(calibration.head(features), calibration.outputs)
     return float(error.nan_to_num(math.inf))
 
 # %% ../nbs/33_readout.ipynb #cd28614e
@@ -69,7 +59,7 @@ def trace_all(student: PrunedViT, calibration: Calibration, start: int) -> Trace
     streams = (calibration.stream(rows, start) for rows in calibration.chunks)
     return [student.trace(stream, calibration.grid, start).parts for stream in streams]
 
-# %% ../nbs/33_readout.ipynb #6e563ce3
+# %% ../nbs/33_readout.ipynb #03e6029b
 def fit_readout(student: PrunedViT, calibration: Calibration, traces: Traces, matters: Tensor | None) -> None:
     "Give `student` its read-out."
     features, gates = calibration.features, len(student.gates)
@@ -85,18 +75,17 @@ def fit_readout(student: PrunedViT, calibration: Calibration, traces: Traces, ma
     layers = [linear(*ridge.solve()) for ridge in ridges]
     for layer in layers[gates:]:
         layer.weight[:, :width] += torch.eye(width, device=features.device)
-    if calibration.task is not None and len(traces) > 3:
+    if calibration.head is not None and len(traces) > 3:
         _fit_to_head(layers, ridges, calibration, traces)
     student.readout = nn.ModuleList(layers).to(features.dtype)
 
-# %% ../nbs/33_readout.ipynb #1a8e7eea
+# %% ../nbs/33_readout.ipynb #02c0e789
 def head_directions(calibration: Calibration, most: int = 16) -> Tensor:
     "The directions of feature space that the head reads, `(directions, width)`, each as long as the features' spread."
-    assert calibration.task is not None
-    features = calibration.features[:16].float().clone().requires_grad_()
+    assert calibration.head is not None
+    features, objective = calibration.features[:16].float().clone().requires_grad_(), calibration.objective
     with torch.enable_grad():
-        logits = calibration.task.logits(features)
-        (gradient,) = torch.autograd.grad(logits.log_softmax(-1), features, torch.randn(logits.shape).to(logits))
+        (gradient,) = torch.autograd.grad(objective.probe(calibration.head(features)), features)
     gradient, features = gradient.flatten(0, 1), features.detach().flatten(0, 1)
     strength, directions = (x[..., -most:] for x in torch.linalg.eigh(gradient.T @ gradient))
     directions = directions[:, strength >= 1e-3 * strength[-1]]
@@ -111,7 +100,8 @@ def _whitener(covariance: Tensor) -> Tensor:
 def _fit_to_head(
     layers: Sequence[nn.Linear], ridges: Sequence[Ridge], calibration: Calibration, traces: Traces
 ) -> None:
-    assert (task := calibration.task) is not None
+    head, objective = calibration.head, calibration.objective
+    assert head is not None
     directions, chunks = head_directions(calibration), calibration.chunks
     moments = [(mean.float(), _whitener(covariance)) for mean, covariance in (ridge.moments() for ridge in ridges)]
     moves = nn.ParameterList(directions.new_zeros(len(directions), len(mean) + 1) for mean, _ in moments)
@@ -128,7 +118,7 @@ def _fit_to_head(
     def loss(chunk: int) -> Tensor:
         values = [F.linear(part.inputs.float(), *change) for part, change in zip(traces[chunk], changes(), strict=True)]
         moved = assemble(traces[chunk], values, plain[chunk].shape) @ directions
-        return task.divergence(plain[chunk] + moved, calibration.logits[chunks[chunk]])
+        return objective.loss(head(plain[chunk] + moved), calibration.outputs[chunks[chunk]])
 
     held = [chunk for chunk in range(len(chunks)) if chunk % 8 == 3]
     used = [chunk for chunk in range(len(chunks)) if chunk not in held]

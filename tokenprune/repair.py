@@ -73,17 +73,18 @@ class Ridge:
         solution = fit(self._total(), best).float()
         return solution[:n].T, solution[n] - self.origin @ solution[:n]
 
-# %% ../nbs/31_repair.ipynb #d395f3ef
+# %% ../nbs/31_repair.ipynb #986430e3
 T = TypeVar("T", bound=nn.Module)
 
 
 def descend(module: T, loss: Callable[[int], Tensor], steps: int, rate: float, decay: float = 0.0) -> T:
     "`module` after `steps` of AdamW on `loss(step)`, at a `rate` that rises and falls."
-    optimiser = torch.optim.AdamW(module.parameters(), rate, weight_decay=decay)
+    parameters = list(module.parameters())
+    optimiser = torch.optim.AdamW(parameters, rate, weight_decay=decay)
     with torch.enable_grad():
         for step in range(steps):
             optimiser.param_groups[0]["lr"] = rate * schedule((step + 0.5) / steps)
-            loss(step).backward()
+            loss(step).backward(inputs=parameters)  # the user's head may hold parameters too
             optimiser.step()
             optimiser.zero_grad()
     return module

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Found', 'compress']
 
-# %% ../nbs/61_search.ipynb #d8066646
+# %% ../nbs/61_search.ipynb #231a29ea
 import math
 import sys
 from collections.abc import Iterator
@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .batches import Images, Masks
-from .calibration import Calibration, Head, Task, fitting
+from .calibration import Calibration, fitting
 from .checks import check_count, check_number
 from .costs import Costs, Shape
 from .gates import Gate
+from .head import FrozenHead, Head
 from .importance import Sensitivity, sensitivity
 from .lesions import importance, teach_scout
 from .model import PrunedViT
@@ -29,7 +30,7 @@ from .scorers import ClassAttention
 from .tokens import calibrate, default_block, fitted, shared_blocks, with_gates
 from .width import narrowed
 
-# %% ../nbs/61_search.ipynb #82c44b02
+# %% ../nbs/61_search.ipynb #58b3224c
 def _at(costs: Costs, *twelfths: int) -> list[int]:
     "How many of the blocks that are left make these twelfths of them."
     return sorted({round(twelfth * len(costs.live) / 12) for twelfth in twelfths})
@@ -70,12 +71,12 @@ def _narrow_shapes(costs: Costs, time: float, staged: bool) -> list[Shape]:
     return sorted(left, key=lambda shape: abs(math.log(left[shape] / 0.4)) + (not _is_deep(costs, shape)))[:4]
 
 
-def _candidates(costs: Costs, time: float, task: Task | None) -> list[Shape]:
+def _candidates(costs: Costs, time: float, head: FrozenHead | None) -> list[Shape]:
     "Every shape worth fitting that is estimated to run in `time`."
-    staged = task is not None and not task.per_patch
+    staged = head is not None and not head.per_patch
     whole, narrow = list(_whole_shapes(costs, time, staged)), _narrow_shapes(costs, time, staged)
     roomy = (shape.keep == 1 and _is_deep(costs, shape) and costs.width_left(shape, time) > 1 / 3 for shape in narrow)
-    if task is None and any(roomy):
+    if head is None and any(roomy):
         return [shape for shape in whole + narrow if shape.keep == 1]
     least = 1 / 8 if narrow and not staged else 0  # fewer patches starve a large lesion, and width can pay for more
     return [shape for shape in whole if shape.keep >= least] + narrow or [costs.fastest]
@@ -122,7 +123,7 @@ class _Trials:
         "The read-out is fitted on every image. The scout is the one that was judged."
         return self.fit(shape, slice(None), gate)
 
-# %% ../nbs/61_search.ipynb #6e83ec3c
+# %% ../nbs/61_search.ipynb #f52e4391
 _AIM = 1.04
 
 
@@ -169,7 +170,7 @@ Found = tuple[PrunedViT, float, list[dict[str, Any]]]  # the model, its speed-up
 def _search(costs: Costs, trials: _Trials, target: float, progress: bool) -> Found:
     "The best model with a fixed budget."
     time, tried = 1 / (_AIM * target), []
-    shapes = _candidates(costs, time, trials.calibration.task)
+    shapes = _candidates(costs, time, trials.calibration.head)
     for shape in tqdm(shapes, "compress", disable=not progress):
         each = trials.narrower(costs, shape, time) if shape.narrow else trials
         tried.append((_row(shape, each, trials), shape, each))
@@ -204,13 +205,14 @@ def _search_with_recall(costs: Costs, trials: _Trials, target: float, scans: Ann
     fast.make_promise(recall)
     return fast, costs.measure(fast, batches=4), [row for row, _ in [tried[0], *tried]]
 
-# %% ../nbs/61_search.ipynb #b4a9ce11
+# %% ../nbs/61_search.ipynb #dd3a5744
 def compress(
     model: nn.Module,
     images: Images,  # unlabelled
     *,
     speedup: float,  # how many times faster than `model`, on the device that it is on
     head: Head | None = None,  # be faithful for this head; default: the model's own classifier
+    task: str | None = None,  # what the head's output means: binary, multiclass, multilabel, regression or features
     recall: float | None = None,  # also keep this share of lesion pixels, in expectation
     masks: Masks | None = None,  # for `recall`
     groups: Groups | None = None,  # for `recall`
@@ -220,7 +222,7 @@ def compress(
     "The most faithful model found that is measured to be `speedup` times faster. `.notes['compress']` says what it is."
     target, batch_size = check_number("speedup", speedup, 1), check_count("batch_size", batch_size, 1)
     with fitting():
-        calibration, scans = calibrate(model, images, head, recall, masks, groups)
+        calibration, scans = calibrate(model, images, head, task, recall, masks, groups)
         if target == 1:
             return calibration.finished(calibration.teacher)
         costs = Costs(model, calibration, batch_size)

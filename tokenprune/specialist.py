@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['random_views', 'distill']
 
-# %% ../nbs/62_specialist.ipynb #bd6d9560
+# %% ../nbs/62_specialist.ipynb #24598df9
 import time
 from pathlib import Path
 
@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .batches import Images
-from .calibration import MAX_VALUES, Calibration, Head, check_alike, fitting
+from .calibration import MAX_VALUES, Calibration, check_alike, fitting
 from .checks import check_number
+from .head import Head
 from .images import PathLike
 from .lesions import importance
 from .model import PrunedViT, prunable
@@ -77,7 +78,7 @@ class _Pool:
         features = torch.stack([features.float() for _, features in items])
         return torch.stack([x.to(features) for x, _ in items]), features
 
-# %% ../nbs/62_specialist.ipynb #a24f1b79
+# %% ../nbs/62_specialist.ipynb #97ebf054
 _RATE = 1.5e-3  # the peak step, as a share of a tensor's typical weight
 
 
@@ -89,25 +90,26 @@ def _trainable(student: PrunedViT, with_gate: bool) -> list[nn.Parameter]:
 
 
 def _loss(student: PrunedViT, calibration: Calibration, x: Tensor, dense: Tensor, with_gate: bool) -> Tensor:
-    task = calibration.task
     with _mixed(x.device):
         stream = student.embed(x)
         trace = student.trace(stream, calibration.grid)
         features = student.read_out(trace.parts, stream.x.shape)
     scouted = bool(trace.cuts) and isinstance(next(iter(student.gates.values())).scorer, Scout)
     error = feature_error(features, dense, trace.cuts[0].score.detach() if scouted else None, calibration.prefix)
-    if task is None:
+    if calibration.head is None:
         return error
-    logits = task.logits(dense)
-    loss = task.divergence(features, logits) + 0.002 * error
+    objective, answers = calibration.objective, calibration.head(dense).detach()
+    loss = objective.loss(calibration.head(features), answers) + 0.002 * error
     if with_gate:
-        loss = loss + 0.5 * F.binary_cross_entropy(trace.cuts[0].score, calibration.foreground(logits))
+        loss = loss + 0.5 * F.binary_cross_entropy(trace.cuts[0].score, objective.saliency(answers))
     return loss
 
-# %% ../nbs/62_specialist.ipynb #db919c8f
+# %% ../nbs/62_specialist.ipynb #3c4dd8dc
 def _identity(student: PrunedViT, calibration: Calibration) -> str:
-    answers = [] if calibration.task is None else [calibration.task.logits(torch.ones_like(calibration.features[:1]))]
-    return fingerprint([*student.parameters(), *calibration.teacher.parameters(), calibration.x, *answers])
+    head = calibration.head
+    answers = [] if head is None else [head(torch.ones_like(calibration.features[:1]))]
+    tensors = [*student.parameters(), *calibration.teacher.parameters(), calibration.x, *answers]
+    return fingerprint(tensors, head and head.task)
 
 
 def _read_state(path: Path, identity: str) -> dict[str, Tensor]:
@@ -122,7 +124,7 @@ def _read_state(path: Path, identity: str) -> dict[str, Tensor]:
         )
     return load_file(path)
 
-# %% ../nbs/62_specialist.ipynb #35936317
+# %% ../nbs/62_specialist.ipynb #c4debf51
 def distill(
     fast: nn.Module,  # the pruned model
     model: nn.Module,  # the dense one
@@ -130,6 +132,7 @@ def distill(
     *,
     minutes: float,  # the time to spend, set-up included
     head: Head | None = None,  # default: the model's own classifier
+    task: str | None = None,  # what the head's output means: binary, multiclass, multilabel, regression or features
     state: PathLike | None = None,  # a file to save progress in, and resume from
     progress: bool = True,
 ) -> PrunedViT:
@@ -138,13 +141,13 @@ def distill(
     path = None if state is None else Path(state).expanduser()
     with fitting():
         given = prunable(fast)
-        everything = Calibration.of(prunable(model), images, head, reading_like=given)
+        everything = Calibration.of(prunable(model), images, head, task, reading_like=given)
         check_alike(everything.teacher, given, everything.x)
         if len(everything) < 2:
             raise ValueError("distill needs at least 2 images, so that one can be held back; got 1")
-        student, task = prunable(given).float(), everything.task
+        student, per_patch = prunable(given).float(), everything.head is not None and everything.head.per_patch
         scorers = [gate.scorer for gate in student.gates.values()]
-        with_gate = bool(task and task.per_patch and [type(s) for s in scorers] == [Scout] and given.promise is None)
+        with_gate = per_patch and [type(s) for s in scorers] == [Scout] and given.promise is None
         parameters = [p for p in _trainable(student, with_gate) if p.numel()]
         sizes = [float(p.square().mean().sqrt().clamp(0.01, 0.1)) for p in parameters]
         optimiser = torch.optim.AdamW(
@@ -153,7 +156,10 @@ def distill(
         identity = _identity(student, everything) if path else ""
         saved = _read_state(path, identity) if path and path.exists() else {}
         matters, split = importance(everything, default_block(everything)), max(1, len(everything) // 8)
-        held, pool = Calibration(everything.teacher, everything.x[:split].flip(-1), task), _Pool(everything[split:])
+        held, pool = (
+            Calibration(everything.teacher, everything.x[:split].flip(-1), everything.head, whole=everything),
+            _Pool(everything[split:]),
+        )
         matters = matters[:split].unflatten(1, held.grid).flip(-1).flatten(1)
 
         def error_of(candidate: PrunedViT) -> float:
@@ -178,7 +184,7 @@ def distill(
             for group, size in zip(optimiser.param_groups, sizes, strict=True):
                 group["lr"] = _RATE * size * schedule(max((now - start) / budget, 0)) * min(1, (steps + 1) / 50)
             with torch.enable_grad():
-                _loss(student, everything, *pool.draw(batch), with_gate).backward()
+                _loss(student, everything, *pool.draw(batch), with_gate).backward(inputs=parameters)
             if nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
                 optimiser.step()
             optimiser.zero_grad()

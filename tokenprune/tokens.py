@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['prune_tokens']
 
-# %% ../nbs/35_tokens.ipynb #dd819c96
+# %% ../nbs/35_tokens.ipynb #2ef1ff80
 from collections.abc import Mapping
 
 from torch import Tensor, nn
 
 from .batches import Images, Masks
-from .calibration import Calibration, Head, find_task, fitting
+from .calibration import Calibration, fitting
 from .checks import check_count, check_number, one_budget
 from .coverage import Coverage
 from .gates import FUNCTIONALS, SOLVERS, Gate
 from .guarantee import masks_needed
+from .head import Head, find_head
 from .lesions import fit_projection, importance, teach_scout
 from .model import PrunedViT, prunable
 from .readout import fit_readout, trace_all
@@ -36,12 +37,12 @@ def staged_gates(model: PrunedViT, keep: float, first: int) -> dict[int, Gate]:
     shares = (keep ** ((stage + 1) / len(places)) for stage in range(len(places)))
     return {place: Gate(ClassAttention(), keep=share, merge=True) for place, share in zip(places, shares, strict=True)}
 
-# %% ../nbs/35_tokens.ipynb #5a9943ed
+# %% ../nbs/35_tokens.ipynb #7d6edf3a
 def with_gates(calibration: Calibration, gates: Mapping[int, Gate], depth: int | None = None) -> PrunedViT:
     "A copy of the teacher with these `gates` and its first `depth` blocks. It has no read-out yet."
     student = prunable(calibration.teacher)
     student.gates = nn.ModuleDict({str(block): gate for block, gate in sorted(gates.items())})
-    student.notes = {name: note for name, note in student.notes.items() if name in ("size", "head")}
+    student.notes = {name: note for name, note in student.notes.items() if name in ("size", "head", "seen")}
     for number in range(len(student.blocks) if depth is None else depth, len(student.blocks)):
         student.blocks[number] = nn.Identity()
     return student
@@ -59,11 +60,12 @@ def shared_blocks(student: PrunedViT, calibration: Calibration) -> int:
     end = min(ends, default=max(student.live_blocks(), default=-1) + 1)
     return max((block for block in calibration.inputs if block <= end), default=0)
 
-# %% ../nbs/35_tokens.ipynb #f52d4262
+# %% ../nbs/35_tokens.ipynb #078411ed
 def calibrate(
     model: nn.Module,
     images: Images,
     head: Head | None,
+    task: str | None,
     recall: float | None,
     masks: Masks | None,
     groups: Groups | None,
@@ -72,13 +74,13 @@ def calibrate(
     if (recall is None) != (masks is None) or (recall is None and groups is not None):
         raise ValueError("recall= is calibrated on masks=, so give both or neither; groups= goes with them")
     if recall is None or masks is None:
-        return Calibration.of(prunable(model), images, head), None
+        return Calibration.of(prunable(model), images, head, task), None
     masks_needed(recall)
     teacher = prunable(model)
     scans = read_annotated(teacher, images, masks, groups, recall)
-    return Calibration(teacher, scans.x, find_task(teacher, head, scans.x)), scans
+    return Calibration(teacher, scans.x, find_head(teacher, head, task, scans.x)), scans
 
-# %% ../nbs/35_tokens.ipynb #8c73a5c8
+# %% ../nbs/35_tokens.ipynb #6fc6a0fb
 def fit_tokens(
     calibration: Calibration,
     keep: float | None = None,
@@ -88,12 +90,12 @@ def fit_tokens(
     solver: str = "direct",
 ) -> PrunedViT:
     "The teacher under a budget of `keep` or `epsilon`."
-    task, plain = calibration.task, coverage is None and solver == "direct"
+    head, plain = calibration.head, coverage is None and solver == "direct"
     if block is None:
         # On a fine grid, attention makes pruning pay more and lesions are specks, so a later cut is worth its time.
-        early = task.per_patch if task else calibration.grid[0] * calibration.grid[1] < 1000
+        early = head.per_patch if head else calibration.grid[0] * calibration.grid[1] < 1000
         block = default_block(calibration, 1 / 6 if early and plain else 1 / 4)
-    if keep and plain and task and not task.reads_patches:
+    if keep and plain and head and not head.reads_patches:
         calibration.tokens(max(block - 1, 0))
         return fitted(calibration, with_gates(calibration, staged_gates(calibration.teacher, keep, block)), None)
     tokens, matters = calibration.tokens(block), importance(calibration, block)
@@ -115,7 +117,7 @@ def fit_recall(calibration: Calibration, scans: Annotated, recall: float, block:
     student.make_promise(recall)
     return student
 
-# %% ../nbs/35_tokens.ipynb #59fa950b
+# %% ../nbs/35_tokens.ipynb #a9f1e867
 def prune_tokens(
     model: nn.Module,  # a supported vision transformer, or a pruned one
     images: Images,  # unlabelled: a tensor, an iterable of batches, or a path
@@ -124,7 +126,8 @@ def prune_tokens(
     epsilon: float | None = None,  # the share of its coverage that an image may lose
     recall: float | None = None,  # the expected share of lesion pixels kept
     masks: Masks | None = None,  # for `recall`
-    head: Head | None = None,  # your own head, from features to logits
+    head: Head | None = None,  # your own head, from features to its output
+    task: str | None = None,  # what the head's output means: binary, multiclass, multilabel, regression or features
     groups: Groups | None = None,  # for `recall`: the patient of each image, or of each file
     block: int | None = None,  # cut before this block
     coverage_fn: Coverage
@@ -145,7 +148,7 @@ def prune_tokens(
     if budget == "recall" and (coverage or solver != "direct"):
         raise ValueError("recall= sets a threshold on its own score, so it takes no coverage_fn or solver")
     with fitting():
-        calibration, scans = calibrate(model, images, head, recall, masks, groups)
+        calibration, scans = calibrate(model, images, head, task, recall, masks, groups)
         if block is not None and check_count("block", block) not in calibration.teacher.live_blocks():
             raise ValueError(f"block must be one of {list(calibration.teacher.live_blocks())}, got {block}")
         if keep == 1:

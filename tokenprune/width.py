@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cuts', 'cut_units', 'narrowed', 'prune_heads']
 
-# %% ../nbs/43_width.ipynb #f7d5d45f
+# %% ../nbs/43_width.ipynb #244640a8
 import math
 from collections.abc import Mapping
 
@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from .batches import Images
-from .calibration import Calibration, Head, fitting
+from .calibration import Calibration, fitting
 from .checks import check_count
+from .head import Head
 from .heads import cut_heads, cut_norm
 from .importance import Branch, Sensitivity, Site, damped, head_sites, last_layer, sensitivity
 from .layers import Block, linear
@@ -72,7 +73,7 @@ def _choose(model: PrunedViT, found: Sensitivity, prices: Mapping[Site, float], 
         offers |= {site: offer(site)} if len(options[site]) > 1 else {}
     return {site: counts[0] for site, counts in options.items() if counts[0]}
 
-# %% ../nbs/43_width.ipynb #a41ee5b7
+# %% ../nbs/43_width.ipynb #a777a88b
 def narrowed(
     calibration: Calibration,
     prices: Mapping[Site, float],  # of one unit
@@ -84,7 +85,7 @@ def narrowed(
     "The teacher less the units that cost least for their price."
     student, weights, changed = prunable(calibration.teacher), [], set[int]()
     for done, rows in enumerate(torch.arange(len(calibration)).tensor_split(rounds)):
-        part = Calibration(student, calibration.x[rows], calibration.task)
+        part = calibration[int(rows[0]) : int(rows[-1]) + 1].taught_by(student)
         found = first if first and not done else sensitivity(part, prices)
         weights.append(found.weights)
         found = found._replace(branches={site: found.branches[site] for site in prices if site in found.branches})
@@ -99,20 +100,20 @@ def narrowed(
         restore(student, calibration, range(min(changed), depth), torch.cat(weights, dim=1))
     return student
 
-# %% ../nbs/43_width.ipynb #f94b235f
-def prune_heads(model: nn.Module, images: Images, *, remove: int, head: Head | None = None) -> PrunedViT:
+# %% ../nbs/43_width.ipynb #ec2cdadf
+def prune_heads(
+    model: nn.Module, images: Images, *, remove: int, head: Head | None = None, task: str | None = None
+) -> PrunedViT:
     "A copy of `model` with `remove` heads chosen, deleted, and made up for by the layers that remain."
     with fitting():
         teacher = prunable(model)
         live = teacher.live_blocks()
         check_count("remove", remove, 0, heads := sum(block.attn.num_heads for block in live.values()))
-        calibration = Calibration.of(teacher, images, head)
+        calibration = Calibration.of(teacher, images, head, task)
         prices = {site: 1 / live[site[0]].attn.head_dim for site in head_sites(teacher)}
         student, passes = teacher, math.ceil(4 * remove / max(heads, 4))
         for done in range(passes):
             count = (remove + done) // passes
             rounds = max(1, min(4, count, len(calibration) // 16))
-            student = narrowed(
-                Calibration(student, calibration.x, calibration.task), prices, count, len(student.blocks), rounds
-            )
+            student = narrowed(calibration.taught_by(student), prices, count, len(student.blocks), rounds)
         return calibration.finished(student, fitted=remove > 0)
