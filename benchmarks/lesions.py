@@ -17,7 +17,7 @@ from benchmarks.study import Study, study
 from benchmarks.tome import ToMe
 from tokenprune.calibration import Calibration
 from tokenprune.lesions import importance
-from tokenprune.recall import Annotated, fit_recall_gate
+from tokenprune.recall import Annotated, fit_recall_gate, set_aside
 from tokenprune.scorers import ClassAttention
 from tokenprune.tokens import default_block, fit_tokens
 
@@ -98,7 +98,7 @@ def _split(s: Study, pool: Tensor, seed: int) -> tuple[float, float]:
     rows, block = pool[torch.randperm(len(pool))], default_block(s.all, 1 / 3)
     scans = Annotated(s.data.x[rows[:100]], s.lesion[rows[:100]], torch.arange(100))
     calibration = Calibration(s.dense, scans.x, None, {block: s.all.tokens(block)[rows[:100]]})
-    gate, lesion = fit_recall_gate(calibration, scans, 0.95, block), s.lesion[rows[100:]]
+    gate, lesion = fit_recall_gate(calibration, scans, 0.95, block, set_aside(scans, 0.95)), s.lesion[rows[100:]]
     scores = [gate.scorer(s.all.stream(part, block), s.all.prefix, s.all.grid) for part in rows[100:].split(16)]
     kept = gate.choose(torch.cat(scores), lesion.shape[1]).mask
     return float(((lesion * kept).sum(1) / lesion.sum(1)).mean()), float(kept.float().mean())

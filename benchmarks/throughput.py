@@ -16,9 +16,9 @@ from PIL import Image
 from pydicom.data import get_testdata_file
 
 import tokenprune as tp
+from benchmarks.datasets import image_files
 from benchmarks.results import Results
 from benchmarks.study import DINOV2, study
-from tokenprune.folders import find_images
 from tokenprune.timing import race, ratio
 from tokenprune.tokens import fit_tokens
 
@@ -45,7 +45,7 @@ def _fill(folder: Path, jpegs: list[Path], count: int, dicom: bool = False) -> P
 
 
 def _rate(fast: tp.PrunedViT, folder: Path) -> dict[str, float]:
-    files = find_images(folder)
+    files = sorted(folder.iterdir())
     batches = torch.cat([fast.preprocess.load(file) for file in files]).split(16)
 
     def embed() -> None:
@@ -65,7 +65,7 @@ def _process(script: str, *arguments: object) -> dict[str, float]:
 
 
 def throughput(root: Path, results: Results) -> None:
-    s, jpegs = study(root, "brisc"), find_images(root / "brisc2025/segmentation_task/train/images")
+    s, jpegs = study(root, "brisc"), image_files(root / "brisc2025/segmentation_task/train/images")
     fast = fit_tokens(s.calibration(0, False)[:32], keep=0.25)
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
@@ -84,7 +84,7 @@ def throughput(root: Path, results: Results) -> None:
 
 def commands(root: Path, results: Results) -> None:
     """Each command as a whole process, on few files and on many."""
-    jpegs = find_images(root / "brisc2025/segmentation_task/train/images")
+    jpegs = image_files(root / "brisc2025/segmentation_task/train/images")
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
         (home / "plan.json").write_text('{"3": [5]}', encoding="utf-8")

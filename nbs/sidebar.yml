@@ -12,9 +12,13 @@ website:
         contents:
           [01_coverage.ipynb, 02_gumbel.ipynb, 03a_problem.ipynb, 03b_select.ipynb, 04_pruner.ipynb,
            05_subspace.ipynb, 06_guarantee.ipynb]
-      - section: 2. Inputs and plumbing
+      - section: 2. Scans and batches
         contents:
-          [00_checks.ipynb, 10_images.ipynb, 11_folders.ipynb, 12_batches.ipynb, 13_storage.ipynb, 14_kernels.ipynb]
+          [00_checks.ipynb, data/01_reading.ipynb, data/02_geometry.ipynb, data/03_pictures.ipynb,
+           data/04_dicom_headers.ipynb, data/05_dicom.ipynb, data/06_volumes.ipynb, data/07_scans.ipynb,
+           data/08_alignment.ipynb, data/09_masks.ipynb, data/10_tables.ipynb, data/11_collection.ipynb,
+           data/12_pairing.ipynb, data/13_patients.ipynb, data/14_preprocess.ipynb, data/15_tensors.ipynb,
+           12_batches.ipynb, 13_storage.ipynb, 14_kernels.ipynb]
       - section: 3. Backbones
         contents:
           [20_layers.ipynb, 21_translate.ipynb, 22_backbones.ipynb, 22b_published.ipynb, 23_huggingface.ipynb, 24_scorers.ipynb,
@@ -31,5 +35,5 @@ website:
       - section: 7. A speed target
         contents: [60_costs.ipynb, 61_search.ipynb, 62_specialist.ipynb]
       - section: 8. Collections and commands
-        contents: [70_embedding.ipynb, 71_cli.ipynb, 72_main.ipynb]
+        contents: [69_shards.ipynb, 70_embedding.ipynb, 71_cli.ipynb, 72_main.ipynb]
       - 80_reference.ipynb

@@ -12,6 +12,11 @@ def one_thread():
 
 
 @pytest.fixture
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def brief_training(monkeypatch):
     """A scout needs its full training only where a test checks what it finds."""
     monkeypatch.setattr(lesions, "descend", lambda module, loss, _, *a, **k: descend(module, loss, 8, *a, **k))

@@ -66,6 +66,19 @@ def test_compress_evaluate_show_and_heads(home, flop_clock, capsys, monkeypatch)
     assert tp.load("small").blocks[1].attn.heads == [1]
 
 
+def test_a_table_with_a_window_labels_and_groups(home, flop_clock, brief_training, capsys, monkeypatch):
+    monkeypatch.chdir(home)
+    rows = [f"scans/scan é {n}.PNG,scans/scan é {n}_mask.png,p{n // 2}" for n in range(24)]
+    (home / "set.csv").write_text("\n".join(["image,mask,group", *rows]), encoding="utf-8")
+    arguments = "compress dense set.csv --speedup 1.1 --size 64 --recall 0.8 --window 100 200 --out promised"
+    assert main([*arguments.split(), "--groups", "folder"]) == 1
+    assert "at least 4 masks with a lesion, each of another patient or group; got 1" in capsys.readouterr().err
+    assert main([*arguments.split(), "--mask-labels", "7"]) == 1
+    assert "mask_labels=[7]" in capsys.readouterr().err
+    assert main(arguments.split()) == 0
+    assert (tp.load("promised").promise, tp.load("promised").preprocess.window) == (0.8, (100, 200))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -1,17 +1,14 @@
-"""File kinds, folder layouts and bad input, from the file to the batch."""
+"""File kinds and bad input, from the file to the batch."""
 
 import gzip
 import logging
-import os
 import struct
 import sys
 import traceback
-import unicodedata
 import warnings
 import weakref
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 from pathlib import Path
 
 import nibabel
@@ -24,12 +21,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFilter
 from pydicom.dataset import Dataset
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from tokenprune.batches import Preprocess, batches, lesion_share, sample
-from tokenprune.folders import find_images, match_masks
-from tokenprune.images import count_slices, read_image, read_mask, read_slices
+from tests.files import dataset, dicom, nifti, picture
+from tokenprune import read_image, read_mask
+from tokenprune.batches import batches, sample
+from tokenprune.data.collection import Collection
+from tokenprune.data.preprocess import Preprocess, lesion_share
+from tokenprune.data.scans import Scan, one_scan
 
+pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 DICOMS = Path(pydicom.__file__).parent / "data" / "test_files"
 NIFTIS = Path(nibabel.__file__).parent / "tests" / "data"
 RAMP = np.linspace(0, 255, 24).round().astype(np.uint8).reshape(4, 6)
@@ -41,20 +42,12 @@ PLAIN = Preprocess((8, 8), (0, 0, 0), (1, 1, 1))
 quick = settings(max_examples=30, deadline=None, derandomize=True, database=None)
 
 
-@pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def count_slices(path):
+    return one_scan(path).count()
 
 
 def close(actual, expected, tolerance=1e-5):
     np.testing.assert_allclose(actual, np.broadcast_to(expected, actual.shape), atol=tolerance, rtol=0)
-
-
-def picture(name, values, mode=None, **options):
-    image = values if isinstance(values, Image.Image) else Image.fromarray(values)
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    (image.convert(mode) if mode else image).save(name, **options)
-    return Path(name)
 
 
 def paletted(indices, colours):
@@ -63,40 +56,11 @@ def paletted(indices, colours):
     return image
 
 
-def dataset(**elements):
-    result = Dataset()
-    result.update(elements)
-    return result
-
-
-def dicom(values, name="scan.dcm", photometric="MONOCHROME2", bits=None, **elements):
-    header = dataset(SOPClassUID=pydicom.uid.SecondaryCaptureImageStorage)
-    header.set_pixel_data(values, photometric, bits or 8 * values.itemsize)
-    header.update(elements)
-    header.save_as(name, enforce_file_format=True)
-    return Path(name)
-
-
 def lut(table, first, bits, vr):
     item = Dataset()
     item.add_new("LUTDescriptor", "US", [len(table), first, bits])
     item.add_new("LUTData", vr, table.tolist() if vr == "US" else table.tobytes())
     return [item]
-
-
-def nifti(name, values, affine=None):
-    nibabel.Nifti1Image(values, np.eye(4) if affine is None else affine).to_filename(name)
-    return Path(name)
-
-
-def touch(*names):
-    for name in names:
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).touch()
-
-
-def names(paths):
-    return [Path(os.path.relpath(path)).as_posix() for path in paths]
 
 
 def numbered(count):
@@ -236,6 +200,11 @@ CT = {"RescaleSlope": 2, "RescaleIntercept": -100}  # takes the stored 0, 50, 10
         ({"photometric": "MONOCHROME1"}, [1, 0.75, 0.5, 0]),
         ({"photometric": "MONOCHROME1", "PresentationLUTShape": "INVERSE"}, [1, 0.75, 0.5, 0]),
         ({"RescaleSlope": -1, "RescaleIntercept": 0}, [1, 0.75, 0.5, 0]),
+        ({"PixelPaddingValue": 50, "PixelPaddingRangeLimit": 0}, [0, 0, 0, 1]),
+        (
+            {**CT, "VOILUTSequence": lut(np.arange(256, dtype="<u2"), 2**16 - 100, 8, "US")},
+            np.array([0, 100, 200, 255]) / 255,
+        ),
         ({"PixelPaddingValue": 0}, [0, 0, 1 / 3, 1]),
         ({**CT, "WindowCenter": 0.5, "WindowWidth": 201}, [0, 0.5, 1, 1]),
         ({**CT, "WindowCenter": [0.5, 900], "WindowWidth": [201, 10]}, [0, 0.5, 1, 1]),
@@ -320,7 +289,7 @@ def test_one_nifti_slice_stays_one_slice(shape):
 
 def test_nifti_series_and_colour():
     series = np.broadcast_to(np.arange(6, dtype=np.int16).reshape(2, 3).T, (4, 5, 3, 2))
-    close(read_image(nifti("a.nii", series))[:, 0, 0, 0], np.arange(6) / 5)
+    close(read_image(nifti("a.nii", series))[:, 0, 0, 0], np.arange(6) % 3 / 2)
     voxels = np.zeros((4, 5, 2), [(channel, "u1") for channel in "RGB"])
     voxels["G"] = 255
     close(read_image(nifti("b.nii", voxels)).permute(0, 2, 3, 1), [0, 1, 0])
@@ -329,7 +298,7 @@ def test_nifti_series_and_colour():
 @pytest.mark.parametrize("name", ["anatomical.nii", "functional.nii", "example4d.nii.gz", "example_nifti2.nii.gz"])
 def test_shipped_volumes(name):
     values = nibabel.as_closest_canonical(nibabel.load(NIFTIS / name)).get_fdata()
-    expected = ((values - values.min()) / np.ptp(values)).T[..., ::-1, ::-1]
+    expected = ((values - values.min((0, 1, 2))) / np.ptp(values, (0, 1, 2))).T[..., ::-1, ::-1]
     close(read_image(NIFTIS / name)[:, 0], expected.reshape(-1, *expected.shape[-2:]))
 
 
@@ -342,13 +311,13 @@ def test_a_file_cut_short_is_named(name, share):
     noise = np.random.default_rng(0).integers(0, 256, (64, 64), np.uint8)
     path = dicom(noise, name) if "dcm" in name else nifti(name, noise) if "nii" in name else picture(name, noise)
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
-    assert names(find_images(".")) == [name]
+    assert [scan.path for scan in Collection(".").scans] == [path]
     with pytest.raises(ValueError, match=f"^cannot read {name}: [^\n]+$"):
         read_image(path)
 
 
 def test_wrong_paths():
-    for read in (read_image, read_mask, find_images):
+    for read in (read_image, read_mask, Collection):
         with pytest.raises(FileNotFoundError, match="nowhere.png"):
             read("nowhere.png")
         with pytest.raises(TypeError, match="expected a path, got int"):
@@ -407,6 +376,7 @@ MASKS = {
     "palette.png": paletted(LABELS, [[0, 0, 0], [128, 0, 0], [0, 128, 0]]),
     "palette with black last.png": paletted(~BOTH, [[255, 255, 255], [0, 0, 0]]),
     "palette with no black.png": paletted(LABELS, [[68, 1, 84], [33, 145, 140], [253, 231, 37]]),
+    "palette with a black lesion.png": paletted(LABELS, [[255, 255, 255], [0, 0, 0], [255, 0, 0]]),
     "speckled.png": np.uint8(np.where(BOTH, 255 - ROWS // 8, COLUMNS // 12)),
     "lossy.jpg": np.uint8(255 * BOTH),
 }
@@ -446,96 +416,6 @@ def test_blank_full_and_backgroundless_masks():
 
 def test_a_dicom_mask_is_not_windowed():
     assert np.array_equal(read_mask(dicom(LABELS, WindowCenter=500, WindowWidth=10)), BOTH)
-
-
-# Folders
-
-
-def test_a_folder_as_people_keep_it():
-    images = ["a.PNG", "b/c/Épaule gauche.JPEG", "b/v.nii.gz", "eye_OD.jpg", "with_mask/d.png", "x_HE.tif"]
-    strays = [".DS_Store", "._a.PNG", "Thumbs.db", "b/notes.txt", "LICENSE", "__MACOSX/a.png", ".cache/a.png"]
-    touch(*images, *strays, "a_mask.png", "a-seg.png", "Masks/q.png", "labelsTr/v.nii.gz", "train_masks/r.png")
-    for name, source in {
-        "IM001": "CT_small.dcm",
-        "1.2.3": "MR_small.dcm",
-        "DICOMDIR": "dicomdirtests/DICOMDIR",
-    }.items():
-        Path(name).write_bytes((DICOMS / source).read_bytes())
-    Path("report.dcm").write_bytes((DICOMS / "test-SR.dcm").read_bytes())
-    assert names(find_images(".")) == ["1.2.3", "IM001", *images]
-    assert names(find_images("a_mask.png")) == ["a_mask.png"]
-    assert names(find_images("Masks")) == ["Masks/q.png"]
-
-
-def test_links_are_followed_but_not_in_circles():
-    touch("store/a.png", "scans/b.png")
-    Path("scans/more").symlink_to("../store")
-    Path("scans/loop").symlink_to(".")
-    Path("scans/gone.png").symlink_to("nowhere")
-    assert names(find_images("scans")) == ["scans/b.png", "scans/gone.png", "scans/more/a.png"]
-
-
-@pytest.mark.parametrize(("files", "found"), [([], "none"), (["a.txt"], "none"), (["a_mask.png"], "only 1 masks")])
-def test_no_images(files, found):
-    touch(*files)
-    with pytest.raises(ValueError, match=f"no images in .*found {found}"):
-        find_images(".")
-
-
-LAYOUTS = {
-    "beside": (".", ".", {"a (1).png": ["a (1)_mask.png", "a (1)_mask_1.png"], "a (10).png": ["a (10)_mask.png"]}),
-    "parallel": ("images", "masks", {"images/a.jpg": ["masks/a.png"], "images/a_1.jpg": ["masks/a_1.png"]}),
-    "one root": (".", ".", {"t/images/a.jpg": ["t/masks/a.png"], "v/images/a.jpg": ["v/masks/a.png"]}),
-    "masks inside": (".", "masks", {"a.jpg": ["masks/a.png"]}),
-    "any names": ("x", "y", {"x/p1/a.dcm": ["y/p1/a.png"], "x/p2/a.dcm": ["y/p2/A.PNG"]}),
-    "kinds": ("x", "y", {f"x/{s}/a.jpg": [f"y/{s}/1/a_MA.tif", f"y/{s}/2/a_HE.tif"] for s in ("test", "train")}),
-    "volumes": (".", ".", {"imagesTr/v.1.nii.gz": ["labelsTr/v.1.nii"]}),
-    "right eye": ("x", "y", {"x/a.jpg": ["y/a.png"], "x/a_OD.jpg": ["y/a_OD.png"]}),
-    "accents": ("x", "y", {"x/é.png": [unicodedata.normalize("NFD", "y/é.png")]}),
-    "two files": ("a.png", "b.png", {"a.png": ["b.png"]}),
-}
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_layouts(layout):
-    images, masks, expected = LAYOUTS[layout]
-    touch(*expected, *sum(expected.values(), []))
-    found = find_images(images)
-    assert dict(zip(names(found), map(names, match_masks(found, masks)), strict=True)) == expected
-    assert names(match_masks(found, Path(masks).absolute())[-1]) == list(expected.values())[-1]
-
-
-def test_the_optic_disc_is_no_lesion():
-    touch("x/a.jpg", "x/b.jpg", "y/1/a_MA.tif", "y/5/a_OD.tif", "y/5/b_OD.tif")
-    assert [names(group) for group in match_masks(find_images("x"), "y")] == [["y/1/a_MA.tif"], []]
-
-
-def test_a_selection_of_the_images():
-    touch("x/a.jpg", "x/b.jpg", "y/a.png", "y/b.png")
-    assert names(match_masks(["x/b.jpg"], "y")[0]) == ["y/b.png"]
-
-
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [
-        (["x/a.png", "y/a.png", "y/b.png"], "b.png matches no image"),
-        (["x/p1/a.png", "y/p1/a.png", "y/p2/a.png"], "p2.a.png matches no image"),
-        (["x/p1/a.png", "x/p2/b.png", "y/p2/a.png", "y/p2/b.png"], "p2.a.png matches no image"),
-        (["x/p1/a.png", "x/p2/a.png", "y/a.png"], "y.a.png must match one image, got 2"),
-        (["x/a.png", "x/b.png", "y/a.png"], "1 of 2 images have no mask.*b.png"),
-        (["x/a.png", "y/a.txt"], "no masks in"),
-    ],
-)
-def test_masks_that_do_not_match(files, message):
-    touch(*files)
-    with pytest.raises(ValueError, match=message):
-        match_masks(find_images("x"), "y")
-
-
-def test_many_namesakes():
-    patients = [f"p{number:03}" for number in range(500)]
-    touch(*(f"{kind}/{patient}/a.png" for kind in "xy" for patient in patients))
-    assert [group[0].parent.name for group in match_masks(find_images("x"), "y")] == patients
 
 
 # Preprocessing
@@ -613,6 +493,9 @@ def test_rechunking_keeps_images_masks_and_labels_together(sizes, batch_size):
         lambda x: ({"pixel_values": part, "labels": "ignored"} for part in x.split(2)),
         lambda x: [(x, ["a"] * 5)],
         lambda x: {"pixel_values": x},
+        lambda x: TensorDataset(x, torch.zeros(5)),
+        lambda x: Subset([{"image": image, "label": "ignored"} for image in x], range(5)),
+        lambda x: DataLoader([{"image": image} for image in x], batch_size=2),
     ],
 )
 def test_kinds_of_iterable(wrap):
@@ -627,7 +510,9 @@ def test_a_source_may_reuse_its_buffer():
     assert sample((buffer.fill_(i) for i in range(4)), PLAIN, 4)[:, 0, 0, 0].sort()[0].tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("convert", [lambda m: m, lambda m: m.long(), lambda m: m.byte() * 255, lambda m: m.half()])
+@pytest.mark.parametrize(
+    "convert", [lambda m: m, lambda m: m.long(), lambda m: m.byte() * 255, lambda m: m.half(), lambda m: 3 * m[:, None]]
+)
 def test_mask_tensors(convert):
     masks = torch.zeros(1, 4, 4, dtype=torch.bool)
     masks[0, 0, 3] = True
@@ -638,9 +523,9 @@ def test_files_volumes_and_their_masks():
     picture("a.png", np.full((16, 32), 51, np.uint8))
     picture("a_mask.png", np.tile(np.arange(32) < 8, (16, 1)))
     picture("a_mask_1.png", np.tile(np.arange(32) < 16, (16, 1)) & (np.arange(32) > 3))
-    volume = np.broadcast_to(np.int16([0, 1, 2]), (9, 7, 3))
+    volume = np.broadcast_to(np.int16([5, 6, 7]), (9, 7, 3))
     nifti("b.nii", volume)
-    nifti("b_mask.nii", np.uint8(volume == 1))
+    nifti("b_mask.nii", np.uint8(volume == 6))
     for images in [".", Path("."), ["a.png", Path("b.nii")]]:
         first, second = batches(images, PLAIN, masks=".", labels=[5, 6, 7, 8], batch_size=2)
         close(torch.cat([first.x, second.x]).mean((1, 2, 3)), [0.2, 0, 0.5, 1])
@@ -650,17 +535,10 @@ def test_files_volumes_and_their_masks():
         batches(".", PLAIN, labels=[0, 1])
 
 
-def test_healthy_images_on_request():
-    for name in ["a.png", "a_mask.png", "b.png"]:
-        picture(name, np.full((4, 4), 255, np.uint8))
-    (batch,) = batches(".", PLAIN, masks=match_masks(find_images("."), ".", missing_ok=True))
-    assert batch.masks.mean((1, 2)).tolist() == [1, 0]
-
-
 def test_a_mask_of_another_shape_is_named():
     picture("a.png", RAMP)
     picture("a_mask.png", RAMP.T > 0)
-    with pytest.raises(ValueError, match=r"a_mask.png must have the shape of a.png, \(4, 6\), got \(6, 4\)"):
+    with pytest.raises(ValueError, match=r"a_mask.png does not fit a.png: .* shape, \(4, 6\), got \(6, 4\)"):
         list(batches(".", PLAIN, masks="."))
 
 
@@ -671,7 +549,7 @@ def test_a_mask_of_another_shape_is_named():
         ([], {}, ValueError, "at least one image"),
         (None, {}, TypeError, "got NoneType"),
         (numbered(2).numpy(), {}, TypeError, "got ndarray"),
-        ([{"image": numbered(2)}], {}, TypeError, "pixel_values"),
+        ([{"scan": numbered(2)}], {}, TypeError, "pixel_values"),
         (numbered(2).long(), {}, TypeError, "must be floats"),
         (numbered(2)[0], {}, ValueError, r"\(N, 3, H, W\), got \(3, 2, 2\)"),
         (numbered(2)[:, :1], {}, ValueError, r"\(N, 3, H, W\), got \(2, 1, 2, 2\)"),
@@ -749,10 +627,10 @@ def test_a_sample_of_files_decodes_only_those_drawn(monkeypatch):
     everything = torch.cat([batch.x for batch in batches(".", PLAIN)])
     decoded = []
 
-    def spy(path):
-        decoded.append(path)
-        return read_slices(path)
+    def spy(scan, read=Scan.read):
+        decoded.append(scan.path)
+        return read(scan)
 
-    monkeypatch.setattr(import_module("tokenprune.batches"), "read_slices", spy)
+    monkeypatch.setattr(Scan, "read", spy)
     assert torch.equal(sample(".", PLAIN, 10), sample(everything, PLAIN, 10))
     assert len(set(decoded)) == len(decoded) <= 10

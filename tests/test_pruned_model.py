@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import tokenprune as tp
 from tests.families import make
-from tokenprune import timing
+from tokenprune import search, timing
 from tokenprune.guarantee import recall_threshold
 from tokenprune.samples import phantoms, tiny_vit
 from tokenprune.timing import caller, count_flops
@@ -155,6 +155,27 @@ def test_a_promise_lapses_with_any_change_to_a_weight_under_it(weight, lapses, b
     fast.get_parameter(weight).data += 1e-5
     assert (fast.promise is None) == (tp.load(tp.save(fast, tmp_path)).promise is None) == lapses
     assert ("recall_promised" not in tp.evaluate(model, fast, SCANS[:2])) == lapses
+
+
+def test_the_patients_that_set_the_threshold_do_not_decide_the_outcome(flop_clock, monkeypatch):
+    """Their lesions are moved to where the gate does not look, which slows the model. It is still returned."""
+    model, set_aside = tiny_vit(embed_dim=96, depth=12), search.set_aside
+
+    def mislead(scans, recall):
+        aside = set_aside(scans, recall)
+        scans.lesion[aside] = 1.0
+        return aside
+
+    assert (
+        tp.compress(model, SCANS, speedup=13, recall=0.8, masks=MASKS, progress=False).notes["compress"]["speedup"]
+        >= 13
+    )
+    monkeypatch.setattr(search, "set_aside", mislead)
+    with pytest.warns(UserWarning, match="short of speedup=13"):
+        slow = tp.compress(model, SCANS, speedup=13, recall=0.8, masks=MASKS, progress=False)
+    assert slow.promise == 0.8 and slow.notes["compress"]["speedup"] < 13
+    with pytest.raises(ValueError, match="out of reach with recall=0.8"):
+        tp.compress(model, SCANS, speedup=13, recall=0.8, masks=torch.ones_like(MASKS), progress=False)
 
 
 def test_heads_under_a_shared_norm_are_repaired_and_never_removed_exactly():

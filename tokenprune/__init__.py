@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/80_reference.ipynb #94016c16
+# %% ../nbs/80_reference.ipynb #fcf5fb75
 from importlib import import_module
 from typing import Any
 
@@ -17,8 +17,9 @@ _PUBLIC = {
     "select": "select_tokens Selection",
     "pruner": "ConstrainedPruner PrunerResult",
     "subspace": "fit_subspace Subspace",
-    "images": "read_image read_mask",
-    "batches": "Preprocess",
+    "data.scans": "read_image",
+    "data.masks": "read_mask",
+    "data.preprocess": "Preprocess",
     "model": "prunable PrunedViT",
     "tokens": "prune_tokens",
     "heads": "mask_heads remove_heads",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Trunk', 'ROTARY', 'Backbone', 'per_channel', 'Timm']
 
-# %% ../nbs/22_backbones.ipynb #e0421a9e
+# %% ../nbs/22_backbones.ipynb #a7e56ad4
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from timm.models.eva import Eva
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from .batches import Preprocess
+from .data.preprocess import Preprocess
 from .layers import Block
 from .translate import translate_block, translate_norm
 

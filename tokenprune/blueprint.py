@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['describe_layer', 'build_layer', 'all_tensors', 'describe', 'build']
 
-# %% ../nbs/50_blueprint.ipynb #e0c9482f
+# %% ../nbs/50_blueprint.ipynb #1fc3d777
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .backbones import ROTARY
-from .batches import Preprocess
+from .data.preprocess import Preprocess
 from .gates import Gate
 from .kernels import Patches
 from .layers import Activation, Attention, Block, EmptyLinear, Mlp, Scale, linear

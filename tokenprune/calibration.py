@@ -6,7 +6,7 @@
 __all__ = ['MAX_IMAGES', 'MAX_VALUES', 'TYPICAL_IMAGES', 'fitting', 'reader', 'check_size', 'check_alike', 'gather',
            'Calibration']
 
-# %% ../nbs/30_calibration.ipynb #77bb7af9
+# %% ../nbs/30_calibration.ipynb #d903f2e7
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -15,8 +15,10 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from .batches import Images, Preprocess, list_files, sample
+from .batches import Images, sample
 from .checks import check_finite
+from .data.collection import names_files
+from .data.preprocess import Preprocess
 from .head import FrozenHead, Head, find_head
 from .kernels import quick_products
 from .layers import Stream
@@ -36,10 +38,10 @@ def fitting() -> Iterator[None]:
         torch.default_generator.manual_seed(0)
         yield
 
-# %% ../nbs/30_calibration.ipynb #b427003f
+# %% ../nbs/30_calibration.ipynb #326c4091
 def reader(model: PrunedViT, images: Images) -> Preprocess:
     "How to read `images`. Tensors need only the channel count, so they work where the normalisation is unknown."
-    if list_files(images) is not None:
+    if names_files(images):
         return model.preprocess
     channels, size, _ = model.backbone.geometry(model.host)
     return Preprocess(size, (0.0,) * channels, (1.0,) * channels)

@@ -6,7 +6,7 @@
 __all__ = ['FORMAT_VERSION', 'WEIGHTS', 'MODEL', 'HEADS', 'EVAL', 'MARK', 'MAX_JSON_BYTES', 'MAX_NESTING', 'MAX_LAYERS',
            'MAX_SIDE', 'MAX_NUMBER', 'head_config', 'is_ours', 'check_destination', 'save', 'locate', 'load']
 
-# %% ../nbs/51_checkpoint.ipynb #afc0b7b2
+# %% ../nbs/51_checkpoint.ipynb #c4f3e94f
 import json
 import math
 import os
@@ -23,7 +23,7 @@ from torch import nn
 
 from .blueprint import all_tensors, build, describe
 from .checks import check_count
-from .images import PathLike, check_path
+from .data.reading import PathLike, check_path
 from .model import PrunedViT, agree, as_pruned, count_parameters, evaluating, probe_image
 from .storage import digest, write_tensors, write_whole
 

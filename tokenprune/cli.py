@@ -17,8 +17,8 @@ from typing import Any
 
 import tokenprune as tp
 
-# %% ../nbs/71_cli.ipynb #7f1f185d
-def _open(name: str, device: str, size: Sequence[int] | None = None) -> Any:
+# %% ../nbs/71_cli.ipynb #bc54897a
+def _open(name: str, device: str, size: Sequence[int] | None = None, window: Sequence[float] | None = None) -> Any:
     "The model called `name` on `device`, dense or pruned."
     import torch
 
@@ -39,7 +39,12 @@ def _open(name: str, device: str, size: Sequence[int] | None = None) -> Any:
     else:
         model = tp.prunable(open_model(name, shape))
         model.dense["source"] = "" if Path(name).is_dir() else name
-    return (tp.prunable(model, preprocess=replace(model.preprocess, size=shape)) if shape else model).to(device)
+    if shape or window:
+        recipe = replace(
+            model.preprocess, size=shape or model.preprocess.size, window=window or model.preprocess.window
+        )
+        model = tp.prunable(model, preprocess=recipe)
+    return model.to(device)
 
 
 def _heads(args: argparse.Namespace) -> None:
@@ -51,7 +56,7 @@ def _heads(args: argparse.Namespace) -> None:
         plan = json.loads(Path(args.plan).read_bytes(), object_pairs_hook=_no_repeats)
     except ValueError as error:
         raise ValueError(f'{args.plan} must be JSON such as {{"3": [5], "9": [9, 10]}}: {error}') from error
-    small = tp.remove_heads(model := _open(args.model, args.device, args.size), plan)
+    small = tp.remove_heads(model := _open(args.model, args.device, args.size, args.window), plan)
     tp.save(small, args.out)
     print(f"{count_parameters(model):,} to {count_parameters(small):,} parameters; saved in {args.out}")
 
@@ -61,31 +66,32 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         raise ValueError("it names a block twice")
     return dict(pairs)
 
-
+# %% ../nbs/71_cli.ipynb #04433af6
 def _compress(args: argparse.Namespace) -> None:
     from tokenprune.checkpoint import check_destination
-    from tokenprune.folders import find_images
+    from tokenprune.data.collection import Collection
 
     check_destination(args.out)
-    files, model = find_images(args.images), _open(args.model, args.device, args.size)
-    fast = tp.compress(
-        model, files, speedup=args.speedup, recall=args.recall, masks=args.masks, batch_size=args.batch_size
-    )
+    scans, model = Collection(args.images), _open(args.model, args.device, args.size, args.window)
+    promise = {"recall": args.recall, "masks": args.masks, "mask_labels": args.mask_labels, "groups": args.groups}
+    fast = tp.compress(model, scans, speedup=args.speedup, task=args.task, batch_size=args.batch_size, **promise)
     tp.save(fast, args.out, report=fast.notes.get("compress"))
     print(f"saved in {args.out}")
 
 
 def _embed(args: argparse.Namespace) -> None:
-    model = _open(args.model, args.device, args.size)
-    failed = tp.embed(model, args.images, args.out, patches=args.patches, batch_size=args.batch_size)
+    model = _open(args.model, args.device, args.size, args.window)
+    share = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # as torchrun sets them
+    options = {"patches": args.patches, "batch_size": args.batch_size, "share": share, "progress": share[0] == 0}
+    failed = tp.embed(model, args.images, args.out, **options)
     for reason in failed.values():
         print(f"skipped: {reason}", file=sys.stderr)
     if failed:
         raise ValueError(f"{len(failed)} file(s) could not be embedded; the rest are in {args.out}")
 
-
+# %% ../nbs/71_cli.ipynb #d84f8b5c
 def _evaluate(args: argparse.Namespace) -> None:
-    fast = _open(args.model, args.device)
+    fast = _open(args.model, args.device, window=args.window)
     if not (source := args.dense or fast.dense["source"]):
         raise ValueError(f"{args.model} does not record a public dense model; name it with --dense")
     dense = _open(source, args.device, fast.preprocess.size)
@@ -93,23 +99,25 @@ def _evaluate(args: argparse.Namespace) -> None:
         raise ValueError(
             f"{args.model} was not made from the published weights of {source}; name its model with --dense"
         )
-    report = tp.evaluate(dense, fast, args.images, masks=args.masks, batch_size=args.batch_size, progress=True)
+    options = {"task": args.task, "masks": args.masks, "mask_labels": args.mask_labels, "batch_size": args.batch_size}
+    report = tp.evaluate(dense, fast, args.images, progress=True, **options)
     print(json.dumps(report, indent=1) if args.json else report)
 
 
 def _show(args: argparse.Namespace) -> None:
-    from tokenprune.folders import find_images
+    from tokenprune.data.collection import Collection
 
-    files, out = find_images(args.images), Path(args.out)
+    scans, out = Collection(args.images), Path(args.out)
     if out.exists() and not args.force:
         raise FileExistsError(f"{out} exists; choose another name, or pass --force")
-    tp.show_kept(_open(args.model, args.device), files, args.masks).savefig(out, dpi=150)
+    model = _open(args.model, args.device, window=args.window)
+    tp.show_kept(model, scans, args.masks, mask_labels=args.mask_labels).savefig(out, dpi=150)
     print(f"saved {out}")
 
-# %% ../nbs/71_cli.ipynb #284e7f41
+# %% ../nbs/71_cli.ipynb #42829d31
 _OPTIONS: dict[str, dict[str, Any]] = {
     "model": {"help": "a checkpoint, a timm name, a Hugging Face id or a model's folder"},
-    "images": {"help": "an image file, or a folder of them at any depth: PNG, JPEG, TIFF, DICOM, NIfTI"},
+    "images": {"help": "a scan, a folder of them at any depth, or a CSV with the columns image, mask, group and label"},
     "--out": {"required": True, "help": "where to write the result"},
     "--plan": {"required": True, "help": 'a JSON file of the heads to remove from each block, such as {"3": [5]}'},
     "--speedup": {"type": float, "required": True, "help": "how many times faster, by the clock on this device"},
@@ -119,8 +127,27 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "PIXELS",
         "help": "input side, or height and width (default: the model's)",
     },
-    "--recall": {"type": float, "help": "the expected share of lesion pixels to keep, such as 0.95; needs --masks"},
+    "--recall": {"type": float, "help": "the expected share of lesion pixels to keep, such as 0.95; needs masks"},
     "--masks": {"help": "the folder of lesion masks, which may be that of the images"},
+    "--mask-labels": {
+        "type": int,
+        "nargs": "+",
+        "metavar": "LABEL",
+        "help": "the mask values that are lesion (default: all but 0)",
+    },
+    "--groups": {
+        "help": "the patients, for --recall: a CSV with the columns image and group, or the word "
+        "folder if each has a folder (default: from DICOM headers)"
+    },
+    "--window": {
+        "type": float,
+        "nargs": 2,
+        "metavar": ("CENTRE", "WIDTH"),
+        "help": "the grey window, in the scans' own units, such as 40 400; a checkpoint remembers it",
+    },
+    "--task": {
+        "help": "what the classifier gives: binary, multiclass, multilabel or regression; features sets it aside"
+    },
     "--patches": {"action": "store_true", "help": "also store every patch's features"},
     "--dense": {
         "metavar": "MODEL",
@@ -131,20 +158,30 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--batch-size": {"type": int, "default": 16, "help": "images at a time (default: 16)"},
     "--device": {"default": "cpu", "help": "cpu, cuda, cuda:1 and so on (default: cpu)"},
 }
+
+# %% ../nbs/71_cli.ipynb #81011bdd
 _COMMANDS = {
     "heads": (_heads, "remove the attention heads in a plan", "--plan --out --size"),
     "compress": (
         _compress,
         "fit a faster model to your images",
-        "images --speedup --out --size --recall --masks --batch-size",
+        "images --speedup --out --size --task --recall --masks --mask-labels --groups --batch-size",
     ),
     "embed": (
         _embed,
         "write the features of every image; run it again to resume",
         "images --out --patches --size --batch-size",
     ),
-    "evaluate": (_evaluate, "measure speed, fidelity and lesion recall", "images --masks --dense --json --batch-size"),
-    "show": (_show, "draw the patches kept, on up to eight images or slices", "images --out --masks --force"),
+    "evaluate": (
+        _evaluate,
+        "measure speed, fidelity and lesion recall",
+        "images --task --masks --mask-labels --dense --json --batch-size",
+    ),
+    "show": (
+        _show,
+        "draw the patches kept, on up to eight images or slices",
+        "images --out --masks --mask-labels --force",
+    ),
 }
 
 
@@ -158,7 +195,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, (run, summary, options) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         command.set_defaults(run=run)
-        for option in ["model", *options.split(), "--device"]:
+        for option in ["model", *options.split(), "--window", "--device"]:
             command.add_argument(option, **_OPTIONS[option])
     args = parser.parse_args(argv)
     try:

@@ -5,87 +5,134 @@
 # %% auto #0
 __all__ = ['FILES_PER_SHARD', 'BYTES_PER_SHARD', 'embed']
 
-# %% ../nbs/70_embedding.ipynb #8ba0285c
-import json
+# %% ../nbs/70_embedding.ipynb #8960fad4
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .blueprint import all_tensors, describe_layer
-from .checkpoint import MARK, is_ours
 from .checks import check_count
-from .folders import find_images
-from .images import PathLike
-from .model import PrunedViT, prunable
-from .storage import digest, fingerprint, write_tensors, write_whole
+from .data.collection import Collection
+from .data.preprocess import Preprocess
+from .data.reading import PathLike, check_path
+from .data.scans import File, Scan, one_scan, pixels_of
+from .gates import Gate
+from .model import PrunedViT, as_pruned, evaluating
+from .shards import Entry, Shards, latest
+from .storage import digest, fingerprint
 
-# %% ../nbs/70_embedding.ipynb #35898f3b
+# %% ../nbs/70_embedding.ipynb #a0499a95
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    "The tensors of an entry of a state dict, which for a quantised layer is a tuple."
+    if isinstance(value, Tensor):
+        yield value.dequantize() if value.is_quantized else value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _tensors_in(item)
+
+
+def _identity(model: PrunedViT, patches: bool) -> str:
+    gates = [
+        [gate.keep, gate.epsilon, gate.threshold, gate.coverage, gate.solver, gate.merge]
+        for gate in model.gates.values()
+        if isinstance(gate, Gate)
+    ]
+    layers = [f"{name} {type(layer).__name__} {layer.extra_repr()}" for name, layer in model.named_modules()]
+    settings = [model.backbone.describe(model.host), layers, gates, asdict(model.preprocess), patches]
+    return fingerprint(_tensors_in((*model.state_dict().values(), *model.buffers())), settings)
+
+# %% ../nbs/70_embedding.ipynb #10283beb
+class _Loaded(NamedTuple):
+    entries: list[Entry]  # empty if there is nothing to embed
+    x: Tensor
+    failed: dict[str, str]  # each file's name, with the reason
+
+# %% ../nbs/70_embedding.ipynb #1ca977f1
+class _Reader:
+    "Reads the scans of `collection` that are not `done`. Files are named by their path from `root`."
+
+    def __init__(self, collection: Collection, root: Path, preprocess: Preprocess, done: dict[str, Entry]) -> None:
+        self.collection, self.root, self.preprocess, self.done = collection, root, preprocess, done
+
+    def name(self, path: Path) -> str:
+        return Path(os.path.relpath(path, self.root)).as_posix()
+
+    def _load(self, scan: Scan) -> _Loaded:
+        digests = {self.name(file.path): _digest(file.path) for file in scan.files}
+        whole, done = fingerprint([], digests)[:16], self.done
+        changed = [name for name, sha256 in digests.items() if name in done and done[name].sha256 != sha256]
+        if changed:
+            advice = "is not the file that was embedded under its name; embed into a new folder"
+            return _Loaded([], torch.empty(0), {name: f"{self.root / name} {advice}" for name in changed})
+        entries, x = [], torch.empty(0)
+        if not all(name in done and done[name].scan == whole for name in digests):
+            if not self.collection.judge(scan, volume := scan.read()):
+                return _Loaded([], x, {})
+            x = self.preprocess.prepare(pixels_of(volume, self.preprocess.window))
+            for name, sha256 in digests.items():
+                version = done[name].version + 1 if name in done else 0
+                entries.append(Entry(name, len(x) // len(digests), sha256, whole, version))
+        self.collection.used.update(file.path for file in scan.files)
+        return _Loaded(entries, x, {})
+
+    def __call__(self, scan: Scan) -> _Loaded:
+        try:
+            return self._load(scan)
+        except (OSError, ValueError) as error:
+            failed = {self.name(file.path): str(error) for file in scan.files}
+        damaged = {self.name(file.path): cause for file in scan.files if scan.is_series and (cause := _fault(file))}
+        if 0 < len(damaged) < len(failed):
+            rest = self(Scan(tuple(file for file in scan.files if self.name(file.path) not in damaged)))
+            return rest._replace(failed=rest.failed | damaged)
+        return _Loaded([], torch.empty(0), failed)
+
+# %% ../nbs/70_embedding.ipynb #98fde5b2
+def _digest(path: Path) -> str:
+    "The SHA-256 of a file. A header that keeps its pixels in a file beside it is hashed by those pixels."
+    if path.suffix.lower() in (".mhd", ".nhdr"):
+        return fingerprint([pixels_of(one_scan(path).read())], digest(path))
+    return digest(path)
+
+
+def _fault(file: File) -> str:
+    "Why one slice cannot be read, or an empty string."
+    try:
+        Scan((file,)).read()
+    except (OSError, ValueError) as error:
+        return str(error)
+    return ""
+
+# %% ../nbs/70_embedding.ipynb #9c1b9acb
 FILES_PER_SHARD, BYTES_PER_SHARD = 64, 2**28
 
 
-def _records(out: Path) -> dict[str, dict[str, Any]]:
-    "What each shard in `out` says of itself, by its name."
-    records = {}
-    for path in sorted(out.glob("[0-9]*-*.safetensors")):
-        try:
-            with safe_open(path, "pt") as file:
-                if record := (file.metadata() or {}).get("tokenprune_embed"):
-                    records[path.name] = json.loads(record)
-        except SafetensorError as error:
-            raise ValueError(f"{path} is damaged; delete it, and its files will be embedded again") from error
-    return records
-
-
-def _write_index(out: Path) -> None:
-    written = None
-    while written != (records := _records(out)):  # another process may finish meanwhile
-        rows = []
-        for shard, record in records.items():
-            slices = [(name, number) for name, count, _ in record["files"] for number in range(count)]
-            rows += [
-                {"file": name, "slice": number, "shard": shard, "row": row} for row, (name, number) in enumerate(slices)
-            ]
-        with write_whole(out / "index.json") as path:
-            path.write_text(json.dumps(MARK | {"rows": rows}), encoding="utf-8")
-        written = records
-
-
-class _Loaded(NamedTuple):
-    name: str
-    x: Tensor
-    sha256: str
-
-
 class _Shard:
-    "Runs the model on full batches as files arrive, and writes what has gathered."
+    "Runs the model on full batches as scans arrive, and writes what has gathered."
 
-    def __init__(self, model: PrunedViT, identity: str, patches: bool, batch_size: int) -> None:
-        self.model, self.identity, self.patches, self.batch_size = model, identity, patches, batch_size
-        self.files: list[tuple[str, int, str]] = []
+    def __init__(self, model: PrunedViT, patches: bool, batch_size: int) -> None:
+        self.model, self.patches, self.batch_size = model, patches, batch_size
+        self.entries: list[Entry] = []
         self.waiting: list[Tensor] = []
         self.done: list[dict[str, Tensor]] = []
 
-    def add(self, file: _Loaded) -> None:
-        self.files.append((file.name, len(file.x), file.sha256))
-        self.waiting += file.x.unbind()
+    def add(self, loaded: _Loaded) -> None:
+        self.entries += loaded.entries
+        self.waiting += loaded.x.unbind()
         while len(self.waiting) >= self.batch_size:
             self._run()
 
     def _run(self) -> None:
-        model, x, self.waiting = (
-            self.model,
-            torch.stack(self.waiting[: self.batch_size]),
-            self.waiting[self.batch_size :],
-        )
+        model, x = self.model, torch.stack(self.waiting[: self.batch_size])
+        del self.waiting[: self.batch_size]
         features = model.forward_features(model.cast(x))
         kept = {"pooled": model.backbone.pool(model.host, features)}
         kept |= {"patches": features[:, model.num_prefix_tokens :]} if self.patches else {}
@@ -95,86 +142,86 @@ class _Shard:
     def size(self) -> int:
         return sum(values.nbytes for batch in self.done for values in batch.values())
 
-    def write(self, out: Path, lot: int) -> None:
+    def write(self, shards: Shards, lot: int) -> None:
         if self.waiting:
             self._run()
-        if self.files:
+        if self.entries:
             tensors = {name: torch.cat([batch[name] for batch in self.done]) for name in self.done[0]}
-            record = json.dumps({"model": self.identity, "files": self.files})
-            name = f"{lot:06d}-{fingerprint([], record)[:12]}.safetensors"
-            write_tensors(tensors, out / name, {"tokenprune_embed": record})
-        self.files, self.done = [], []
+            shards.write(lot, self.entries, tensors)
+        self.entries, self.done = [], []
 
-# %% ../nbs/70_embedding.ipynb #188c2372
-def _ahead(read: Callable[[Path], Any], files: Sequence[Path], threads: int) -> Iterator[Any]:
+# %% ../nbs/70_embedding.ipynb #7fa19066
+def _ahead(read: Callable[[Scan], _Loaded], scans: Sequence[Scan], threads: int) -> Iterator[_Loaded]:
     if not threads:
-        yield from map(read, files)
+        yield from map(read, scans)
         return
     with ThreadPoolExecutor(threads) as pool:
-        queue: deque[Future[Any]] = deque()
-        for file in files:
-            queue.append(pool.submit(read, file))
+        queue: deque[Future[_Loaded]] = deque()
+        for scan in scans:
+            queue.append(pool.submit(read, scan))
             if len(queue) > 2 * threads:
                 yield queue.popleft().result()
         yield from (future.result() for future in queue)
 
-# %% ../nbs/70_embedding.ipynb #e106cc1d
+# %% ../nbs/70_embedding.ipynb #34cf8d04
+def _my_lots(scans: list[Scan], share: tuple[int, int]) -> list[tuple[int, Scan]]:
+    "The scans of this `share`, each with the number of its lot."
+    processes = check_count("the number of processes in share", share[1], 1)
+    process = check_count("the process in share", share[0], 0, processes - 1)
+    lots = (before // FILES_PER_SHARD for before in accumulate((len(scan.files) for scan in scans), initial=0))
+    return [(lot, scan) for lot, scan in zip(lots, scans, strict=False) if lot % processes == process]
+
+# %% ../nbs/70_embedding.ipynb #4b65fe3f
+def _write_lots(
+    shard: _Shard, shards: Shards, reader: _Reader, lots: list[tuple[int, Scan]], progress: bool
+) -> dict[str, str]:
+    "Embed the scans of `lots`. Returns the files that failed."
+    failed: dict[str, str] = {}
+    threads = 0 if shard.model.cast(torch.empty(0)).is_cpu else min(8, os.cpu_count() or 1)
+    results = _ahead(reader, [scan for _, scan in lots], threads)
+    with torch.no_grad(), evaluating(shard.model):
+        for place, loaded in enumerate(tqdm(results, "embed", len(lots), unit="scan", disable=not progress)):
+            shard.add(loaded)
+            failed |= loaded.failed
+            lot = lots[place][0]
+            if place + 1 == len(lots) or lots[place + 1][0] != lot or shard.size > BYTES_PER_SHARD:
+                shard.write(shards, lot)
+    return failed
+
+# %% ../nbs/70_embedding.ipynb #c901ec6f
+def _root(given: Path, collection: Collection) -> Path:
+    if given.is_dir():
+        return given
+    folders = [os.path.abspath(scan.path.parent) for scan in collection.scans]
+    common = Path(os.path.commonpath(folders))
+    return given.parent if common.is_relative_to(os.path.abspath(given.parent)) else common
+
+# %% ../nbs/70_embedding.ipynb #c0bb4d8f
 def embed(
     model: nn.Module,  # pruned or dense
-    images: PathLike,  # a file or a folder
+    images: PathLike,  # a file, a folder or a CSV
     out: PathLike,
     *,
     patches: bool = False,  # also store every patch's features
     batch_size: int = 16,
+    share: tuple[int, int] = (0, 1),  # this process's number, and how many share the files
     progress: bool = True,
 ) -> dict[str, str]:
     "Write the features of every file that `out` lacks. Returns the files that could not be read, each with the reason."
-    model, out, batch_size = prunable(model), Path(out).expanduser(), check_count("batch_size", batch_size, 1)
-    files, preprocess = find_images(images), model.preprocess
-    root = files[0].parent if (given := Path(images).expanduser()).is_file() else given
-    gates = {block: describe_layer(gate) for block, gate in model.gates.items()}
-    identity = fingerprint(all_tensors(model).values(), [gates, asdict(preprocess), patches])
-    if (out / "index.json").exists() and not is_ours(out / "index.json"):
-        raise FileExistsError(f"{out} holds an index.json that tokenprune did not write; choose another folder")
-    records = _records(out)
-    if any(record["model"] != identity for record in records.values()):
-        raise ValueError(f"{out} holds the features of another model, or with other options; choose another folder")
-    done = {name: sha256 for record in records.values() for name, _, sha256 in record["files"]}
-    rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    mine = [
-        (place // FILES_PER_SHARD, file) for place, file in enumerate(files) if place // FILES_PER_SHARD % world == rank
-    ]
-
-    def read(file: Path) -> _Loaded | tuple[str, str] | None:
-        name = file.relative_to(root).as_posix()
-        try:
-            if name not in done:
-                return _Loaded(name, preprocess.load(file), digest(file))
-            return (
-                None
-                if done[name] == digest(file)
-                else (name, f"{file} is not the file that was embedded under its name")
-            )
-        except (OSError, ValueError) as error:
-            return name, str(error)
-
-    out.mkdir(parents=True, exist_ok=True)
-    shard, failed = _Shard(model, identity, patches, batch_size), {}
-    threads = 0 if model.cast(torch.empty(0)).is_cpu else min(8, os.cpu_count() or 1)
-    results = tqdm(
-        _ahead(read, [file for _, file in mine], threads),
-        "embed",
-        len(mine),
-        unit="file",
-        disable=not progress or rank > 0,
-    )
-    with torch.no_grad():
-        for place, result in enumerate(results):
-            if isinstance(result, _Loaded):
-                shard.add(result)
-            elif result is not None:
-                failed[result[0]] = result[1]
-            if place + 1 == len(mine) or mine[place + 1][0] != mine[place][0] or shard.size > BYTES_PER_SHARD:
-                shard.write(out, mine[place][0])
-    _write_index(out)
+    model, batch_size = as_pruned(model), check_count("batch_size", batch_size, 1)
+    collection = Collection(given := check_path(images))
+    mine, shards = _my_lots(collection.scans, share), Shards(Path(out).expanduser(), _identity(model, patches))
+    root = _root(given, collection)
+    reader = _Reader(collection, root, model.preprocess, latest(shards.entries()))
+    shards.claim()
+    try:
+        failed = _write_lots(_Shard(model, patches, batch_size), shards, reader, mine, progress)
+    finally:
+        if share[1] == 1:
+            shards.release()
+    collection.check_any()
+    collection.passed_over |= {root / name: "unreadable or changed" for name in failed}
+    collection.tell(f"the share of process {share[0]} of {share[1]}" if share[1] > 1 else "")
+    if gone := shards.write_index(root):
+        tqdm.write(f"tokenprune: {gone} file(s) embedded earlier are gone, so the index leaves them out.", sys.stderr)
     return failed

@@ -5,18 +5,20 @@
 # %% auto #0
 __all__ = ['Report', 'evaluate']
 
-# %% ../nbs/54_evaluation.ipynb #cf43888a
+# %% ../nbs/54_evaluation.ipynb #eaf3d582
 from collections.abc import Sequence
 from html import escape
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .batches import Images, Masks, batches
+from .batches import Images, Masks, as_collection, batches, table_labels
 from .calibration import check_alike, fitting, reader
 from .checks import check_number
+from .data.masks import MaskLabels
 from .head import Head, find_head
 from .metrics import Tally
 from .model import as_pruned, count_parameters, evaluating
@@ -49,7 +51,7 @@ class Report(dict[str, Any]):
         rows = "".join(f"<tr><th>{escape(name)}</th><td>{escape(value)}</td></tr>" for name, value in self.rows())
         return f"<table>{rows}</table>"
 
-# %% ../nbs/54_evaluation.ipynb #9ed37de9
+# %% ../nbs/54_evaluation.ipynb #bc37b97a
 def evaluate(
     model: nn.Module,  # the dense model
     fast: nn.Module,  # the pruned one
@@ -58,6 +60,7 @@ def evaluate(
     head: Head | None = None,  # default: the model's own classifier
     task: str | None = None,  # what the head's output means: binary, multiclass, multilabel, regression or features
     masks: Masks | None = None,  # for lesion recall and, with a head for patches, AP
+    mask_labels: MaskLabels = None,  # the values in `masks` that are lesion; default: all but zero
     labels: Tensor | Sequence[int] | None = None,  # for accuracy and F1, with a head for images
     positive: float = 0.25,  # a patch is lesion if more than this share of it is; use 0 for specks
     batch_size: int = 16,
@@ -68,7 +71,15 @@ def evaluate(
     dense, pruned = as_pruned(model), as_pruned(fast)
     seen, repeated = set(pruned.notes.get("seen", [])), 0
     with fitting(), evaluating(dense, pruned, model, fast):
-        stream = batches(images, reader(pruned, images), masks=masks, labels=labels, batch_size=batch_size)
+        collection, preprocess = as_collection(images), reader(pruned, images)
+        if labels is None and collection and any(row.label for row in collection.rows.values()):
+            blank = torch.zeros(1, len(preprocess.mean), *preprocess.size)
+            check_alike(dense, pruned, blank)
+            if (frozen := find_head(dense, head, task, blank)) and frozen.can_classify:
+                labels = table_labels(collection)
+        stream = batches(
+            collection or images, preprocess, masks=masks, mask_labels=mask_labels, labels=labels, batch_size=batch_size
+        )
         first = next(stream)
         check_alike(dense, pruned, first.x)
         frozen = find_head(dense, head, task, first.x)
@@ -88,6 +99,7 @@ def evaluate(
         times, flops = race(calls, x.device), [count_flops(call) / len(x) / 1e9 for call in calls]
     report = Report(speedup=ratio(times), flop_ratio=flops[0] / flops[1], dense_gflops=flops[0], gflops=flops[1])
     report |= {"dense_parameters": count_parameters(model), "parameters": count_parameters(fast)} | tally.result()
+    report |= collection.counts() if collection else {}
     if repeated:
         report["calibration_images"] = repeated
         report["warning"] = (

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CLASSES', 'OLDEST', 'Relay', 'check_version', 'Transformers']
 
-# %% ../nbs/23_huggingface.ipynb #2a926e5c
+# %% ../nbs/23_huggingface.ipynb #04207f29
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from timm.layers import to_2tuple
 from torch import Tensor, nn
 
 from .backbones import Backbone, Trunk, per_channel
-from .batches import Preprocess
+from .data.preprocess import Preprocess
 from .layers import Block
 from .published import looks_untrained, origin, processor_recipe, random_layers, was_downloaded, was_loaded
 

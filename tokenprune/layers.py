@@ -88,7 +88,7 @@ class Scale(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x * self.gamma
 
-# %% ../nbs/20_layers.ipynb #52af666c
+# %% ../nbs/20_layers.ipynb #21e951e3
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -115,6 +115,9 @@ class Activation(nn.Module):
         probe = torch.linspace(-8, 8, 65, dtype=torch.float64, device="cpu")
         matches = (name for name, f in _ACTIVATIONS.items() if torch.allclose(f(probe), module(probe.clone())))
         return cls(next(matches, type(module).__name__))
+
+    def extra_repr(self) -> str:
+        return self.name
 
     def forward(self, x: Tensor) -> Tensor:
         return _ACTIVATIONS[self.name](x)

@@ -6,7 +6,7 @@
 __all__ = ['BACKBONES', 'Part', 'Trace', 'assemble', 'PrunedViT', 'count_parameters', 'probe_image', 'agree', 'library_of',
            'evaluating', 'refuse_hooks', 'prunable', 'as_pruned']
 
-# %% ../nbs/26_model.ipynb #0a48f624
+# %% ../nbs/26_model.ipynb #d555bb1c
 import copy
 import re
 from collections.abc import Iterator, Sequence
@@ -19,8 +19,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .backbones import Backbone, Timm
-from .batches import Preprocess
 from .checks import has_hooks
+from .data.preprocess import Preprocess
 from .gates import Cut, Gate, take
 from .huggingface import Transformers
 from .kernels import use_patches

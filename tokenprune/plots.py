@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['show_kept', 'plot_budgets', 'plot_heads']
 
-# %% ../nbs/55_plots.ipynb #d7d54a39
+# %% ../nbs/55_plots.ipynb #7d96980d
 import math
 from collections.abc import Sequence
 
@@ -13,20 +13,32 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from .batches import Images, Masks, batches
+from .batches import Images, Masks, as_collection, batches, given_order
 from .calibration import reader
 from .checks import check_count
+from .data.masks import MaskLabels
 from .model import PrunedViT
 from .select import Selection
 
-# %% ../nbs/55_plots.ipynb #04e3a940
+# %% ../nbs/55_plots.ipynb #a373edcd
 def show_kept(
-    fast: PrunedViT, images: Images, masks: Masks | None = None, *, titles: Sequence[str] = (), limit: int = 8
+    fast: PrunedViT,
+    images: Images,
+    masks: Masks | None = None,
+    *,
+    mask_labels: MaskLabels = None,
+    titles: Sequence[str] = (),
+    limit: int = 8,
 ) -> Figure:
     "The first `limit` of `images`, with the patches that `fast` drops dimmed, and each lesion's outline."
     if not isinstance(fast, PrunedViT):
         raise TypeError(f"fast must be a pruned model, got {type(fast).__name__}")
-    x, lesions, _ = next(batches(images, reader(fast, images), masks=masks, batch_size=check_count("limit", limit, 1)))
+    collection, limit = as_collection(images), check_count("limit", limit, 1)
+    places = given_order(collection).tolist() if collection and titles else range(limit)
+    stream = batches(collection or images, reader(fast, images), masks=masks, mask_labels=mask_labels, batch_size=limit)
+    x, lesions, _ = next(stream)
+    if collection and len(x) == limit:  # a shorter batch ended the stream, which has then given its account
+        collection.tell(f"the first {limit} images")
     chosen, (rows, columns), (high, wide) = fast.select(x), fast.grid(x), fast.backbone.geometry(fast.host)[2]
     pixels = fast.recipe.pixels(x.float()) if fast.recipe else x.float().mean(1, keepdim=True).expand(-1, 3, -1, -1)
     across, side = min(len(x), 4), 2.2 if len(x) > 1 else 5
@@ -51,7 +63,7 @@ def show_kept(
             ax.contour(
                 lesions[number].numpy(force=True) > 0, [0.5], colors="orange", linewidths=1.5, linestyles="dashed"
             )
-        name = f"{titles[number]}: " if number < len(titles) else ""
+        name = f"{titles[places[number]]}: " if places[number] < len(titles) else ""
         ax.set_title(f"{name}{int(mask.sum())} of {len(mask)} kept", fontsize=9, parse_math=False, usetex=False)
         ax.set_axis_off()
     return figure

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['origin', 'is_public', 'was_downloaded', 'processor_recipe', 'was_loaded', 'looks_untrained', 'random_layers']
 
-# %% ../nbs/22b_published.ipynb #5e83dea8
+# %% ../nbs/22b_published.ipynb #570601de
 import gc
 import re
 from pathlib import Path
@@ -15,7 +15,7 @@ from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
 from .backbones import per_channel
-from .batches import Preprocess
+from .data.preprocess import Preprocess
 
 # %% ../nbs/22b_published.ipynb #f00749c7
 def origin(config: Any) -> str:

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Found', 'compress']
 
-# %% ../nbs/61_search.ipynb #231a29ea
+# %% ../nbs/61_search.ipynb #9f264824
 import math
 import sys
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,13 +20,15 @@ from .batches import Images, Masks
 from .calibration import Calibration, fitting
 from .checks import check_count, check_number
 from .costs import Costs, Shape
+from .data.masks import MaskLabels
+from .data.patients import Groups
 from .gates import Gate
 from .head import FrozenHead, Head
 from .importance import Sensitivity, sensitivity
 from .lesions import importance, teach_scout
 from .model import PrunedViT
 from .readout import infidelity
-from .recall import Annotated, Groups, fit_recall_gate
+from .recall import Annotated, fit_recall_gate, set_aside, trial_gate
 from .scorers import ClassAttention
 from .tokens import calibrate, default_block, fitted, shared_blocks, with_gates
 from .width import narrowed
@@ -123,7 +126,7 @@ class _Trials:
         "The read-out is fitted on every image. The scout is the one that was judged."
         return self.fit(shape, slice(None), gate)
 
-# %% ../nbs/61_search.ipynb #f52e4391
+# %% ../nbs/61_search.ipynb #fa935250
 _AIM = 1.04
 
 
@@ -185,27 +188,38 @@ def _search(costs: Costs, trials: _Trials, target: float, progress: bool) -> Fou
         raise _out_of_reach(target, measured)
     return fast, measured, [_row(costs.fastest, trials, trials)]
 
-
+# %% ../nbs/61_search.ipynb #73b3f462
 def _search_with_recall(costs: Costs, trials: _Trials, target: float, scans: Annotated, recall: float) -> Found:
     "The same behind a gate that keeps `recall`. The blocks before it get at most half of the time."
     calibration, live = trials.calibration, list(costs.live)
     cut = live[min(len(live) // 3, int(len(live) / target / 2))]
-    gate, tried, best = fit_recall_gate(calibration, scans, recall, cut), [], 0.0
-    for depth in (number + 1 for number in live if number >= cut):
+    aside, depths = set_aside(scans, recall), [number + 1 for number in live if number >= cut]
+    tried: list[tuple[dict[str, Any], Shape]] = []
+    trial = trial_gate(calibration, scans, recall, cut, aside)
+    least = (
+        trials.fit(Shape(cut, depths[0]), slice(0, 8), trial) if trial else costs.blank(Shape(cut, depths[0], recall))
+    )
+    if (best := costs.measure(least, batches=4)) < target:
+        raise _out_of_reach(target, best, f" with recall={recall:g}")
+    gate = fit_recall_gate(calibration, scans, recall, cut, aside)
+    for depth in depths:
         student = trials.fit(Shape(cut, depth), slice(0, 8), gate)
-        best = max(best, measured := costs.measure(student, batches=4))
-        if measured < target:
+        measured = costs.measure(student, batches=4)
+        if measured < target and tried:
             break
         keep = float(student.select(costs.x).mask.float().mean())
         tried.append((_row(shape := Shape(cut, depth, keep), trials, trials, gate), shape))
-    if not tried:
-        raise _out_of_reach(target, best, f" with recall={recall:g}")
+        if measured < target:
+            warnings.warn(
+                f"keeping recall={recall:g} allows {measured:.2f}×, short of speedup={target:g}", stacklevel=3
+            )
+            break
     tried.sort(key=lambda entry: entry[0]["held_back_error"])
     fast = trials.final(tried[0][1], gate)
     fast.make_promise(recall)
     return fast, costs.measure(fast, batches=4), [row for row, _ in [tried[0], *tried]]
 
-# %% ../nbs/61_search.ipynb #dd3a5744
+# %% ../nbs/61_search.ipynb #da0d1d56
 def compress(
     model: nn.Module,
     images: Images,  # unlabelled
@@ -216,13 +230,14 @@ def compress(
     recall: float | None = None,  # also keep this share of lesion pixels, in expectation
     masks: Masks | None = None,  # for `recall`
     groups: Groups | None = None,  # for `recall`
+    mask_labels: MaskLabels = None,  # the values in `masks` that are lesion; default: all but zero
     batch_size: int = 16,  # the batch that the speed-up is measured at
     progress: bool = True,  # show a progress bar and what was chosen, on standard error
 ) -> PrunedViT:
     "The most faithful model found that is measured to be `speedup` times faster. `.notes['compress']` says what it is."
     target, batch_size = check_number("speedup", speedup, 1), check_count("batch_size", batch_size, 1)
     with fitting():
-        calibration, scans = calibrate(model, images, head, task, recall, masks, groups)
+        calibration, scans = calibrate(model, images, head, task, recall, masks, groups, mask_labels)
         if target == 1:
             return calibration.finished(calibration.teacher)
         costs = Costs(model, calibration, batch_size)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['random_views', 'distill']
 
-# %% ../nbs/62_specialist.ipynb #24598df9
+# %% ../nbs/62_specialist.ipynb #af0023ee
 import time
 from pathlib import Path
 
@@ -19,8 +19,8 @@ from tqdm.auto import tqdm
 from .batches import Images
 from .calibration import MAX_VALUES, Calibration, check_alike, fitting
 from .checks import check_number
+from .data.reading import PathLike
 from .head import Head
-from .images import PathLike
 from .lesions import importance
 from .model import PrunedViT, prunable
 from .readout import feature_error, infidelity

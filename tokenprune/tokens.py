@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['prune_tokens']
 
-# %% ../nbs/35_tokens.ipynb #2ef1ff80
+# %% ../nbs/35_tokens.ipynb #70fc3282
 from collections.abc import Mapping
 
 from torch import Tensor, nn
@@ -14,13 +14,15 @@ from .batches import Images, Masks
 from .calibration import Calibration, fitting
 from .checks import check_count, check_number, one_budget
 from .coverage import Coverage
+from .data.masks import MaskLabels
+from .data.patients import Groups
 from .gates import FUNCTIONALS, SOLVERS, Gate
 from .guarantee import masks_needed
 from .head import Head, find_head
 from .lesions import fit_projection, importance, teach_scout
 from .model import PrunedViT, prunable
 from .readout import fit_readout, trace_all
-from .recall import Annotated, Groups, fit_recall_gate, read_annotated
+from .recall import Annotated, fit_recall_gate, read_annotated, set_aside
 from .scorers import ClassAttention
 
 # %% ../nbs/35_tokens.ipynb #ee131d6f
@@ -60,7 +62,7 @@ def shared_blocks(student: PrunedViT, calibration: Calibration) -> int:
     end = min(ends, default=max(student.live_blocks(), default=-1) + 1)
     return max((block for block in calibration.inputs if block <= end), default=0)
 
-# %% ../nbs/35_tokens.ipynb #078411ed
+# %% ../nbs/35_tokens.ipynb #3baa3949
 def calibrate(
     model: nn.Module,
     images: Images,
@@ -69,15 +71,18 @@ def calibrate(
     recall: float | None,
     masks: Masks | None,
     groups: Groups | None,
+    mask_labels: MaskLabels,
 ) -> tuple[Calibration, Annotated | None]:
     "The calibration set for a public call, and with `recall` its masks."
-    if (recall is None) != (masks is None) or (recall is None and groups is not None):
-        raise ValueError("recall= is calibrated on masks=, so give both or neither; groups= goes with them")
-    if recall is None or masks is None:
+    if recall is None:
+        if masks is not None or groups is not None or mask_labels is not None:
+            raise ValueError(
+                "recall= is calibrated on masks=, so give both or neither; groups= and mask_labels= go with them"
+            )
         return Calibration.of(prunable(model), images, head, task), None
     masks_needed(recall)
     teacher = prunable(model)
-    scans = read_annotated(teacher, images, masks, groups, recall)
+    scans = read_annotated(teacher, images, masks, recall, groups, mask_labels)
     return Calibration(teacher, scans.x, find_head(teacher, head, task, scans.x)), scans
 
 # %% ../nbs/35_tokens.ipynb #6fc6a0fb
@@ -106,21 +111,21 @@ def fit_tokens(
         gate = Gate(teach_scout(calibration, block, matters), keep, epsilon, solver=solver)
     return fitted(calibration, with_gates(calibration, {block: gate}), matters)
 
-# %% ../nbs/35_tokens.ipynb #c747abf2
+# %% ../nbs/35_tokens.ipynb #bbe2792e
 def fit_recall(calibration: Calibration, scans: Annotated, recall: float, block: int | None = None) -> PrunedViT:
     "The teacher under a budget of `recall`."
     block = default_block(calibration, 1 / 3) if block is None else block
-    gate = fit_recall_gate(calibration, scans, recall, block)
+    gate = fit_recall_gate(calibration, scans, recall, block, set_aside(scans, recall))
     student = fitted(
         calibration, with_gates(calibration, {block: gate}), (scans.lesion > 0).float().to(calibration.features.device)
     )
     student.make_promise(recall)
     return student
 
-# %% ../nbs/35_tokens.ipynb #a9f1e867
+# %% ../nbs/35_tokens.ipynb #38d245ec
 def prune_tokens(
     model: nn.Module,  # a supported vision transformer, or a pruned one
-    images: Images,  # unlabelled: a tensor, an iterable of batches, or a path
+    images: Images,  # unlabelled: a tensor, a data set, a folder or a CSV
     *,
     keep: float | None = None,  # the share of patches that reach the last block
     epsilon: float | None = None,  # the share of its coverage that an image may lose
@@ -129,6 +134,7 @@ def prune_tokens(
     head: Head | None = None,  # your own head, from features to its output
     task: str | None = None,  # what the head's output means: binary, multiclass, multilabel, regression or features
     groups: Groups | None = None,  # for `recall`: the patient of each image, or of each file
+    mask_labels: MaskLabels = None,  # the values in `masks` that are lesion; default: all but zero
     block: int | None = None,  # cut before this block
     coverage_fn: Coverage
     | None = None,  # `rankme`, `coding_rate` or `energy` of whitened tokens, in place of the scout
@@ -148,7 +154,7 @@ def prune_tokens(
     if budget == "recall" and (coverage or solver != "direct"):
         raise ValueError("recall= sets a threshold on its own score, so it takes no coverage_fn or solver")
     with fitting():
-        calibration, scans = calibrate(model, images, head, task, recall, masks, groups)
+        calibration, scans = calibrate(model, images, head, task, recall, masks, groups, mask_labels)
         if block is not None and check_count("block", block) not in calibration.teacher.live_blocks():
             raise ValueError(f"block must be one of {list(calibration.teacher.live_blocks())}, got {block}")
         if keep == 1:
