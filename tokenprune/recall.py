@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['MAX_SCANS', 'Annotated', 'lesion_by_patch', 'read_annotated', 'set_aside', 'fit_recall_gate', 'trial_gate']
 
-# %% ../nbs/34_recall.ipynb #543d5bee
+# %% ../nbs/34_recall.ipynb #3fa35919
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -145,10 +146,10 @@ def fit_recall_gate(calibration: Calibration, scans: Annotated, recall: float, b
     threshold = recall_threshold(score[aside], scans.lesion[aside], recall, scans.groups[aside])
     return Gate(scorer, threshold=min(threshold, 1.0))
 
-# %% ../nbs/34_recall.ipynb #037742d2
+# %% ../nbs/34_recall.ipynb #9280ec6b
 def trial_gate(calibration: Calibration, scans: Annotated, recall: float, block: int, aside: Tensor) -> Gate | None:
     "A gate like the calibrated one, made without the masks of the scans set `aside`, if any others have a lesion."
-    checks = _draw_groups(scans, ~aside, lambda groups: (groups + 1) // 2)
+    checks = _draw_groups(scans, ~aside, lambda groups: math.ceil(groups / 3))
     if not checks.any():
         return None
     scorer, score = _teach(calibration, scans.lesion, ~aside & ~checks, block)
