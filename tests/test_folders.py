@@ -215,6 +215,7 @@ SAVED = {
     "plain": TABLE,
     "excel": "\ufeff" + TABLE.replace("\n", "\r\n").replace("/", "\\"),
     "semicolons": "sep=;\n" + TABLE.replace(",", ";").replace(";1\n", ";1,0\n"),
+    "accents apart": unicodedata.normalize("NFD", TABLE).replace(",,p1", ",,P1"),
     "tabs": TABLE.replace(",", "\t"),
     "titled": "Images, as of May,,,\n,,,\n" + TABLE.replace("image,mask", " Image , MASK") + ",,,\n\n",
     "quoted": "".join(

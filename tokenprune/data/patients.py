@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Groups', 'group_names', 'join', 'scan_groups']
 
-# %% ../../nbs/data/13_patients.ipynb #aa23674d
+# %% ../../nbs/data/13_patients.ipynb #ec9721ef
 import os
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
@@ -16,7 +16,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from .collection import Collection
+from .collection import Collection, plain
 from .pairing import Pairs
 from .reading import Array, PathLike, check_path
 from .scans import File
@@ -44,7 +44,7 @@ def join(links: Sequence[Iterable[Hashable]]) -> Array:
     size, ends = len(links) + len(nodes), np.array(edges, int).reshape(-1, 2).T
     return connected_components(coo_array((np.ones(len(edges)), tuple(ends)), (size, size)), False)[1][: len(links)]
 
-# %% ../../nbs/data/13_patients.ipynb #c8b98dcc
+# %% ../../nbs/data/13_patients.ipynb #11ef3c97
 def _from_rows(files: list[File], rows: dict[Path, Row]) -> list[Hashable]:
     rows, names = {path.resolve(): row for path, row in rows.items()}, list[Hashable]()
     for file in files:
@@ -52,7 +52,7 @@ def _from_rows(files: list[File], rows: dict[Path, Row]) -> list[Hashable]:
         row = next((rows[each] for each in (path, *path.parents) if each in rows), None)
         if row is None or not row.group:
             raise ValueError(f"{row.where}: the group is empty" if row else f"the table gives no group for {file.path}")
-        names.append(row.group)
+        names.append(plain(row.group))
     return names
 
 

@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'MAX_TABLE_BYTES', 'Row', 'is_table', 'read_table']
 
-# %% ../../nbs/data/10_tables.ipynb #c3d00be2
+# %% ../../nbs/data/10_tables.ipynb #a9584fa0
 import csv
 import io
+import os
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
-# %% ../../nbs/data/10_tables.ipynb #9d16a7dc
+# %% ../../nbs/data/10_tables.ipynb #b1725296
 COLUMNS = ("image", "mask", "group", "label")
 MAX_TABLE_BYTES = 2**28  # about two million rows
 
@@ -29,7 +31,7 @@ class Row:
     missing: str = ""  # the error for a mask that does not exist, which matters only where masks are used
 
     def class_number(self) -> int:
-        if not (match := re.fullmatch(r"(\d+)([.,]0{1,2})?", self.label)):
+        if not (match := re.fullmatch(r"(\d+)([.,]0{1,2})?([eE]\+0+)?", self.label)):
             raise ValueError(f"{self.where}: the label must be a whole class number from 0, got {self.label!r}")
         return int(match[1])
 
@@ -76,10 +78,13 @@ def _under(header: list[str], rows: list[tuple[int, list[str]]], path: Path) -> 
             records.append((line, dict.fromkeys(COLUMNS, "") | dict(zip(header, cells, strict=False))))
     return records
 
-# %% ../../nbs/data/10_tables.ipynb #f3c35ade
+# %% ../../nbs/data/10_tables.ipynb #9493bb14
 def _path(cell: str, table: Path) -> Path:
-    path = table.parent / Path(cell).expanduser()
-    return path if path.exists() else table.parent / cell.replace("\\", "/")
+    "The file that `cell` names. Windows has other slashes, and macOS another spelling of accents."
+    slashed = cell.replace("\\", "/")
+    spellings = (cell, slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed))
+    paths = [table.parent / os.path.expanduser(spelling) for spelling in dict.fromkeys(spellings)]
+    return next(filter(os.path.exists, paths), paths[0])
 
 
 def read_table(path: Path) -> list[Row]:
@@ -87,14 +92,14 @@ def read_table(path: Path) -> list[Row]:
     rows: dict[Path, Row] = {}
     for line, cells in _records(path):
         where, image = f"{path}, line {line}", _path(cells["image"], path)
-        if not cells["image"] or not image.exists():
+        if not cells["image"] or not os.path.exists(image):
             raise ValueError(f"{where}: no such image: {cells['image']!r}; paths are relative to the table")
         row = rows.setdefault(image, Row(image, where, cells["group"], cells["label"]))
         if cells["group"] not in ("", row.group) or cells["label"] not in ("", row.label):
             raise ValueError(f"{where}: {cells['image']!r} has another group or label in an earlier line")
         if cells["mask"]:
             row.masks.append(_path(cells["mask"], path))
-            if not row.masks[-1].exists():
+            if not os.path.exists(row.masks[-1]):
                 row.missing = f"{where}: no such mask: {cells['mask']!r}; leave the cell empty if there is no lesion"
     if not rows:
         raise ValueError(f"{path} lists no images")
