@@ -19,6 +19,7 @@ import tokenprune as tp
 from benchmarks.datasets import image_files
 from benchmarks.results import Results
 from benchmarks.study import DINOV2, study
+from tokenprune.kernels import quick_products
 from tokenprune.timing import race, ratio
 from tokenprune.tokens import fit_tokens
 
@@ -52,10 +53,15 @@ def _rate(fast: tp.PrunedViT, folder: Path) -> dict[str, float]:
         with tempfile.TemporaryDirectory() as out:
             tp.embed(fast, folder, out, progress=False)
 
-    calls = [lambda: [fast(x) for x in batches], embed, lambda: [fast.preprocess.load(file) for file in files]]
-    times = race(calls, torch.device("cpu"), 0, 1)
-    bare, whole, decode = (1e3 * times[0] / len(files)).tolist()
-    return {"share_of_bare_speed": ratio(times), "model_ms": bare, "embed_ms": whole, "decode_ms": decode}
+    @quick_products()  # as in embed
+    def bare() -> None:
+        for x in batches:
+            fast(x)
+
+    calls = [bare, embed, lambda: [fast.preprocess.load(file) for file in files]]
+    times = race(calls, torch.device("cpu"), 0, 3)
+    model, whole, decode = (1e3 * times.quantile(0.5, dim=0) / len(files)).tolist()
+    return {"share_of_bare_speed": ratio(times), "model_ms": model, "embed_ms": whole, "decode_ms": decode}
 
 
 def _process(script: str, *arguments: object) -> dict[str, float]:

@@ -260,10 +260,10 @@ def test_header_values_reach_no_output(element, caplog, capfd):
 
 
 def test_threads_leave_warnings_and_logging_as_they_were():
-    before = list(warnings.filters), logging.getLogger("pydicom").level, Image.MAX_IMAGE_PIXELS
+    before = list(warnings.filters), dict(vars(logging.getLogger("pydicom"))), Image.MAX_IMAGE_PIXELS
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(read_image, [DICOMS / "MR_small_padded.dcm"] * 40))
-    assert (warnings.filters, logging.getLogger("pydicom").level, Image.MAX_IMAGE_PIXELS) == before
+    assert (warnings.filters, vars(logging.getLogger("pydicom")), Image.MAX_IMAGE_PIXELS) == before
 
 
 # NIfTI

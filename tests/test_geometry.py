@@ -30,6 +30,7 @@ from tests.files import (
     volume,
 )
 from tokenprune.batches import batches, sample
+from tokenprune.data.scans import Scan, one_scan
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -173,6 +174,8 @@ def test_echoes_in_one_series_are_the_volumes_of_a_4d_file():
     assert torch.equal(tp.read_image("mr"), tp.read_image(both))
     for scan in ("mr", both):
         assert np.array_equal(masks_of(scan, volume("m.mha", LESION)), [*LESION, *LESION])
+    uneven = Scan(one_scan("mr").files[1:])  # without its first slice, each of the others still goes with its file
+    assert np.array_equal(uneven.read().values[0, :4, ..., 0], SCAN[1:])
 
 
 def test_the_frames_of_an_enhanced_file_are_sorted():

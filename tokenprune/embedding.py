@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FILES_PER_SHARD', 'BYTES_PER_SHARD', 'embed']
 
-# %% ../nbs/70_embedding.ipynb #8960fad4
+# %% ../nbs/70_embedding.ipynb #99dae29a
 import os
 import sys
 from collections import deque
@@ -26,6 +26,7 @@ from .data.preprocess import Preprocess
 from .data.reading import PathLike, check_path
 from .data.scans import File, Scan, one_scan, pixels_of
 from .gates import Gate
+from .kernels import quick_products
 from .model import PrunedViT, as_pruned, evaluating
 from .shards import Entry, Shards, latest
 from .storage import digest, fingerprint
@@ -56,7 +57,7 @@ class _Loaded(NamedTuple):
     x: Tensor
     failed: dict[str, str]  # each file's name, with the reason
 
-# %% ../nbs/70_embedding.ipynb #1ca977f1
+# %% ../nbs/70_embedding.ipynb #110389ac
 class _Reader:
     "Reads the scans of `collection` that are not `done`. Files are named by their path from `root`."
 
@@ -64,7 +65,7 @@ class _Reader:
         self.collection, self.root, self.preprocess, self.done = collection, root, preprocess, done
 
     def name(self, path: Path) -> str:
-        return Path(os.path.relpath(path, self.root)).as_posix()
+        return os.path.relpath(path, self.root).replace(os.sep, "/")
 
     def _load(self, scan: Scan) -> _Loaded:
         digests = {self.name(file.path): _digest(file.path) for file in scan.files}
@@ -111,7 +112,7 @@ def _fault(file: File) -> str:
         return str(error)
     return ""
 
-# %% ../nbs/70_embedding.ipynb #9c1b9acb
+# %% ../nbs/70_embedding.ipynb #959ed52f
 FILES_PER_SHARD, BYTES_PER_SHARD = 64, 2**28
 
 
@@ -130,6 +131,7 @@ class _Shard:
         while len(self.waiting) >= self.batch_size:
             self._run()
 
+    @quick_products()
     def _run(self) -> None:
         model, x = self.model, torch.stack(self.waiting[: self.batch_size])
         del self.waiting[: self.batch_size]

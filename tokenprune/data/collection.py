@@ -62,7 +62,7 @@ def names_files(images: Any) -> bool:
     first = images[0] if isinstance(images, list | tuple) and images else images
     return isinstance(first, str | os.PathLike | Collection)
 
-# %% ../../nbs/data/11_collection.ipynb #2db1913d
+# %% ../../nbs/data/11_collection.ipynb #16b7b6f0
 USE_A_TABLE = "list the files in a CSV with the columns image and mask, and pass that as the images"
 _NAMED_AS_MASK = "named like a mask, but holding a picture"
 _LIKE_A_MASK = "listed as a scan, but like a label map"
@@ -127,7 +127,7 @@ class Collection:
             return False
         if labels or hinted:
             self.doubtful |= dict.fromkeys(paths, _LIKE_A_MASK if labels else _NAMED_AS_MASK)
-        elif not listed and volume.values.max() == 0 == volume.values.min():
+        elif not listed and not volume.values[..., ::8, ::8, :].any() and not volume.values.any():
             self.doubtful |= dict.fromkeys(paths, _BLANK)
         return True
 

@@ -5,28 +5,26 @@
 # %% auto #0
 __all__ = ['between', 'read_dicom', 'count_dicom', 'read_segmentation']
 
-# %% ../../nbs/data/05_dicom.ipynb #8f66f42c
+# %% ../../nbs/data/05_dicom.ipynb #917ec49b
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tokenprune.data.dicom_headers import (
-    SLIDE,
     Place,
     arrange,
     count_frames,
     group_of,
-    kind_of,
     number_of,
     open_dicom,
     place_of,
 )
 from .geometry import Geometry, Volume
-from .reading import WHOLE_SLIDE, Array, Refused, check_pixels, medical, reading
+from .reading import Array, Refused, check_pixels, medical, reading
 
 # %% ../../nbs/data/05_dicom.ipynb #fe781f32
 def between(values: Array, low: float, high: float) -> Array:
@@ -80,18 +78,10 @@ def _without_padding(values: Array, stored: Array, header: Any) -> Array:
     ends = np.array([limit for limit in limits if isinstance(limit, int)]).astype(stored.dtype)  # restores the sign
     return np.where((stored >= ends.min()) & (stored <= ends.max()), np.float32("nan"), values)
 
-# %% ../../nbs/data/05_dicom.ipynb #06de893e
-class _Frame(NamedTuple):
-    values: Array  # (rows, columns, channels)
-    shown: Array | None
-    place: Place | None
-
-
+# %% ../../nbs/data/05_dicom.ipynb #06547b20
 def _checked(path: Path) -> Any:
     "The header of a file whose pixels may be decoded."
     header = open_dicom(path)
-    if kind_of(header) == SLIDE:
-        raise Refused(WHOLE_SLIDE)
     if not any(name in header for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise Refused("it holds no DICOM pixel data")
     check_pixels(count_frames(header), header.Rows, header.Columns)
@@ -108,45 +98,65 @@ def _decode(header: Any) -> Array:
         raise Refused(f"its pixel data ({name}) is cut short or damaged, or no installed decoder reads it") from None
     return stored.reshape(-1, header.Rows, header.Columns, header.SamplesPerPixel)
 
-# %% ../../nbs/data/05_dicom.ipynb #c080d7d5
-def _frame(stored: Array, header: Any, number: int, mask: bool) -> _Frame:
-    place = place_of(header, number)
+# %% ../../nbs/data/05_dicom.ipynb #bbf6ca47
+def _frame(stored: Array, header: Any, number: int, mask: bool) -> tuple[Array, Array | None]:
+    "A frame in its own units, and as it is shown, if the file says."
     if mask or (header.SamplesPerPixel > 1 and stored.dtype == np.uint8):
-        return _Frame(stored, None, place)
+        return stored, None
     if header.SamplesPerPixel > 1:
-        return _Frame(stored, between(stored, 0, 2**header.BitsStored - 1), place)
+        return stored, between(stored, 0, 2**header.BitsStored - 1)
     if header.PhotometricInterpretation == "PALETTE COLOR":
         colours = medical("pydicom.pixels").apply_color_lut(stored[..., 0], header)[..., :3]
-        return _Frame(colours, between(colours, 0, 255 if colours.max() < 256 else 65535), place)
+        return colours, between(colours, 0, 255 if colours.max() < 256 else 65535)
     scale = group_of(header, number, "PixelValueTransformationSequence")
     values = _rescale(stored.astype(np.int16) if header.get("BitsStored", 32) < 8 else stored, scale)
     signed = stored.dtype.kind == "i" or number_of(scale, "RescaleIntercept", 0) < 0
     shown = _of_interest(values, group_of(header, number, "FrameVOILUTSequence"), signed)
-    return _Frame(_without_padding(values, stored, header), shown, place)
+    return _without_padding(values, stored, header), shown
 
-# %% ../../nbs/data/05_dicom.ipynb #b8510b8e
-def _as_volumes(planes: list[Array], geometry: Geometry) -> tuple[Array, Geometry]:
-    values = np.stack(planes) if len(planes) > 1 else planes[0][None]
+# %% ../../nbs/data/05_dicom.ipynb #00ecab99
+def _put(planes: Array | None, count: int, number: int, plane: Array) -> Array:
+    "`planes` with `plane` at `number`. The array of `count` planes is made on first use, so none is held twice."
+    if count == 1:
+        return plane[None]
+    if planes is None:
+        planes = np.empty((count, *plane.shape), plane.dtype)
+    planes = planes.astype(np.result_type(planes, plane), copy=False)
+    planes[number] = plane
+    return planes
+
+
+def _as_volumes(values: Array, geometry: Geometry) -> tuple[Array, Geometry]:
     if geometry.slots is not None and geometry.slots.any():
         slices = round(geometry.slots.max()) + 1
         if len(values) % slices == 0 and np.ptp(geometry.slots.reshape(-1, slices), axis=0).max() < 0.01:
             return values.reshape(-1, slices, *values.shape[1:]), replace(geometry, slots=geometry.slots[:slices])
     return values[None], geometry
 
-
-def read_dicom(files: Sequence[Path], mask: bool) -> Volume:
-    "The frames of `files`, sorted by position. As a `mask`, the stored values."
-    frames: list[_Frame] = []
-    for path in files:
+# %% ../../nbs/data/05_dicom.ipynb #9abdefc8
+def read_dicom(files: Sequence[tuple[Path, Place | None]], mask: bool) -> Volume:
+    "A series, or one file with its frames sorted. Files come with their first frame's place; a `mask` stays as stored."
+    values, shown, places, windowed = None, None, list[Place | None](), True
+    for path, first_place in files:
         with reading(path, "dicom"):
             header = _checked(path)
-            check_pixels(len(files) * count_frames(header), header.Rows, header.Columns)
-            frames += [_frame(stored, header, number, mask) for number, stored in enumerate(_decode(header))]
-    order, geometry = arrange([frame.place for frame in frames])
-    frames = [frames[number] for number in order]
-    values, geometry = _as_volumes([frame.values for frame in frames], geometry)
-    windowed = [frame.shown for frame in frames if frame.shown is not None]
-    shown = np.stack(windowed).reshape(values.shape) if len(windowed) == len(frames) else None
+            check_pixels(count := len(files) * count_frames(header), header.Rows, header.Columns)
+            for number, stored in enumerate(_decode(header)):
+                plane, shown_plane = _frame(stored, header, number, mask)
+                values = _put(values, count, len(places), plane)
+                if shown_plane is None:
+                    windowed = False
+                elif windowed:
+                    shown = _put(shown, count, len(places), shown_plane)
+                places.append(place_of(header, number) if number else first_place)
+    assert values is not None
+    order, geometry = arrange(places)
+    rows: slice | Array = order
+    if len(files) > 1 or (np.diff(order) > 0).all():  # the slices of a series stay with their files
+        rows = slice(None)
+        geometry = geometry if geometry.slots is None else replace(geometry, slots=geometry.slots[order.argsort()])
+    values, geometry = _as_volumes(values[rows], geometry)
+    shown = shown[rows].reshape(values.shape) if windowed and shown is not None else None
     inverted = header.PhotometricInterpretation == "MONOCHROME1" or header.get("PresentationLUTShape") == "INVERSE"
     return Volume(values, geometry, shown, inverted and values.shape[-1] == 1)
 

@@ -53,7 +53,7 @@ def number_of(group: Any, name: str, default: float) -> float:
     value = group.get(name)
     return default if value in (None, "") else float(np.ravel(value)[0])
 
-# %% ../../nbs/data/04_dicom_headers.ipynb #71c8e9a6
+# %% ../../nbs/data/04_dicom_headers.ipynb #0c521020
 class Place(NamedTuple):
     "The position of a frame's first pixel, and the steps to the next row and the next column."
 
@@ -74,7 +74,8 @@ def place_of(header: Any, frame: int) -> Place | None:
         return None
     across, down = cosines.astype(float).reshape(2, 3)
     place = Place(position, down * spacing[0], across * spacing[-1])
-    return place if np.isfinite(place).all() and np.cross(place.down, place.across).any() else None
+    valid = np.isfinite(place).all() and spacing.all() and abs(down @ across) < 0.5 * min(down @ down, across @ across)
+    return place if valid else None
 
 # %% ../../nbs/data/04_dicom_headers.ipynb #bbc64d82
 def arrange(places: Sequence[Place | None]) -> tuple[Array, Geometry]:

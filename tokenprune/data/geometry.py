@@ -50,15 +50,15 @@ class Volume(NamedTuple):
     shown: Array | None = None  # the same in [0, 1], where the file itself says how to show them
     inverted: bool = False  # whether the lowest value is white
 
-# %% ../../nbs/data/02_geometry.ipynb #a414a6c1
+# %% ../../nbs/data/02_geometry.ipynb #b126dc56
 THICK = 1.5
 
 
 def _body_axes(geometry: Geometry) -> tuple[int, ...]:
     "For each axis of the array, the axis of the body that it is nearest to."
     steps = np.abs(geometry.affine[:3, :3])
-    cosines = steps / np.linalg.norm(steps, axis=0).clip(1e-12)
-    return max(permutations(range(3)), key=lambda axes: cosines[list(axes), range(3)].sum())
+    cosines = (steps / np.linalg.norm(steps, axis=0).clip(1e-12)).T.tolist()
+    return max(permutations(range(3)), key=lambda body: sum(cosines[axis][body[axis]] for axis in range(3)))
 
 
 def slice_axis(geometry: Geometry, shape: tuple[int, ...]) -> int:

@@ -109,12 +109,22 @@ def _white_share(marked: Array) -> float:
     white = 1 if grey.max() <= 1 else 255
     return int(np.sum(grey > 0.9 * white)) / max(1, int(np.sum(grey > 0.1 * white)))
 
-# %% ../../nbs/data/09_masks.ipynb #a11750a1
+# %% ../../nbs/data/09_masks.ipynb #b720cd28
 FEW_LABELS, MOST_LABELS = 16, 128  # those of a lesion mask, and of a whole-body atlas
 
 
+def _plainly_a_picture(values: Array) -> bool:
+    "Whether the middle row alone settles it: much of it is shades of grey that keep changing."
+    row = values[tuple(side // 2 for side in values.shape[:-2])][:, 0]
+    shades = row[(row > row.max() * 0.1) & (row < row.max() * 0.9)]
+    changes = np.count_nonzero(shades[1:] != shades[:-1])
+    return bool(changes > max(len(row), 4 * FEW_LABELS) / 3 and len(set(shades.tolist())) > FEW_LABELS)
+
+# %% ../../nbs/data/09_masks.ipynb #258b468b
 def is_label_map(values: Array, named_as_one: bool = False) -> bool:
     "Whether `values` `(..., rows, columns, channels)` are a mask or a label map."
+    if _plainly_a_picture(values):
+        return False
     zeros, (marked, right, below) = _sample(values)
     if not len(marked):
         return named_as_one

@@ -98,7 +98,7 @@ def medical(name: str) -> Any:
     except ImportError:
         raise ImportError(f'{name} is not installed; run pip install ".[medical]" in a clone of tokenprune') from None
 
-# %% ../../nbs/data/01_reading.ipynb #1751a0bd
+# %% ../../nbs/data/01_reading.ipynb #67e2b845
 class _Silence:
     "Holds back the decoders' warnings and log records while any thread is reading."
 
@@ -111,8 +111,10 @@ class _Silence:
             if self.readers == 1:
                 self.undo.enter_context(warnings.catch_warnings(action="ignore"))
                 for logger in map(logging.getLogger, ["pydicom", "nibabel.global"]):
-                    self.undo.callback(logger.setLevel, logger.level)
-                    logger.setLevel(logging.CRITICAL + 1)
+                    # Raising the level would do too, but that visits every logger in the process.
+                    for name, quiet in {"handlers": [logging.NullHandler()], "propagate": False}.items():
+                        self.undo.callback(setattr, logger, name, getattr(logger, name))
+                        setattr(logger, name, quiet)
 
     def __exit__(self, *error: object) -> None:
         with self.lock:

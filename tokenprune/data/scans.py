@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['Window', 'File', 'Scan', 'group_series', 'one_scan', 'check_window', 'pixels_of', 'unit_range', 'read_image']
 
-# %% ../../nbs/data/07_scans.ipynb #74698e33
+# %% ../../nbs/data/07_scans.ipynb #814be419
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +24,7 @@ from .pictures import count_pages, read_picture
 from .reading import WHOLE_SLIDE, Array, PathLike, Refused, Unreadable, check_path, file_format, reading
 from .volumes import count_volume, read_volume
 
-# %% ../../nbs/data/07_scans.ipynb #1d3ca49f
+# %% ../../nbs/data/07_scans.ipynb #6466fdda
 class File(NamedTuple):
     "A file, and what its first bytes and its header say."
 
@@ -38,16 +37,18 @@ class File(NamedTuple):
     @classmethod
     def at(cls, path: Path) -> "File":
         form = file_format(path)
-        with suppress(Unreadable):  # the damage is reported when the file is read
-            return cls(path, form, describe_dicom(path) if form == "dicom" else None)
-        return cls(path, form)
+        try:
+            dicom = describe_dicom(path) if form == "dicom" else None
+        except Unreadable:  # the damage is reported when the file is read
+            return cls(path, form)
+        return cls(path, "slide") if dicom and dicom.kind == SLIDE else cls(path, form, dicom)
 
     @property
     def kind(self) -> str:
         "`SCAN` for all that is read as one, and else what the file is, in words."
-        return SCAN if self.dicom is None or self.dicom.kind == SLIDE else self.dicom.kind
+        return SCAN if self.dicom is None else self.dicom.kind
 
-# %% ../../nbs/data/07_scans.ipynb #aa7173c5
+# %% ../../nbs/data/07_scans.ipynb #d66281c9
 @dataclass(frozen=True, eq=False)
 class Scan:
     "What is read as one: a file, or the files of a DICOM series in the order of their slices."
@@ -84,7 +85,9 @@ class Scan:
             if self.files[0].kind == SEGMENTATION:
                 return read_segmentation(path, labels)
             if form == "dicom":
-                return read_dicom([file.path for file in self.files], mask)
+                if self.files[0].dicom is None:
+                    describe_dicom(path)  # raises the error that was held back
+                return read_dicom([(file.path, file.dicom and file.dicom.place) for file in self.files], mask)
             return read_picture(path, mask) if form == "picture" else read_volume(path, form)
 
 # %% ../../nbs/data/07_scans.ipynb #80acb07f
