@@ -188,18 +188,19 @@ def _search(costs: Costs, trials: _Trials, target: float, progress: bool) -> Fou
         raise _out_of_reach(target, measured)
     return fast, measured, [_row(costs.fastest, trials, trials)]
 
-# %% ../nbs/61_search.ipynb #73b3f462
+# %% ../nbs/61_search.ipynb #c313f82e
 def _search_with_recall(costs: Costs, trials: _Trials, target: float, scans: Annotated, recall: float) -> Found:
     "The same behind a gate that keeps `recall`. The blocks before it get at most half of the time."
     calibration, live = trials.calibration, list(costs.live)
     cut = live[min(len(live) // 3, int(len(live) / target / 2))]
     aside, depths = set_aside(scans, recall), [number + 1 for number in live if number >= cut]
     tried: list[tuple[dict[str, Any], Shape]] = []
-    trial = trial_gate(calibration, scans, recall, cut, aside)
-    least = (
-        trials.fit(Shape(cut, depths[0]), slice(0, 8), trial) if trial else costs.blank(Shape(cut, depths[0], recall))
-    )
-    if (best := costs.measure(least, batches=4)) < target:
+    if trial := trial_gate(calibration, scans, recall, cut, aside):
+        least = trials.fit(Shape(cut, depths[0]), slice(0, 8), trial)
+        best = costs.of(Calibration(calibration.teacher, scans.x[~aside.cpu()], None)).measure(least, batches=4)
+    else:  # every mask is needed for the threshold, so we allow for the patches that a random score would keep
+        best = costs.measure(costs.blank(Shape(cut, depths[0], recall)))
+    if best < target:
         raise _out_of_reach(target, best, f" with recall={recall:g}")
     gate = fit_recall_gate(calibration, scans, recall, cut, aside)
     for depth in depths:
