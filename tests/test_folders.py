@@ -17,7 +17,7 @@ import tokenprune as tp
 from tests.files import dicom, made, noise, picture, slice_file, volume
 from tokenprune.batches import batches, find_masks, sample
 from tokenprune.data.collection import Collection
-from tokenprune.data.masks import is_label_map
+from tokenprune.data.masks import Verdict, verdict
 from tokenprune.data.patients import scan_groups
 from tokenprune.samples import phantoms, tiny_vit
 
@@ -83,14 +83,17 @@ PICTURES = {
 
 @pytest.mark.parametrize("name", [*LABEL_MAPS, *PICTURES])
 def test_label_maps_are_known_by_their_pixels(name):
-    assert is_label_map(np.atleast_3d((LABEL_MAPS | PICTURES)[name])) == (name in LABEL_MAPS)
+    expected = Verdict.LABELS if name in LABEL_MAPS else Verdict.PICTURE
+    assert verdict(np.atleast_3d((LABEL_MAPS | PICTURES)[name])) is expected
 
 
-def test_a_name_settles_only_the_doubtful():
+def test_a_name_settles_only_the_doubtful(capsys):
     soft = np.array(Image.fromarray(np.uint8(255 * DISC)).filter(ImageFilter.GaussianBlur(6)))
     for name, values in {"blank": 0 * soft, "soft": soft, "photo": noise()}.items():
         picture(f"{name}.png", values), picture(f"masks/{name}.png", values)
     assert found(".") == ["blank.png", "masks/photo.png", "photo.png", "soft.png"]
+    sample(".", PLAIN, 9)
+    assert "2 × blank or nearly flat, so perhaps a mask" in capsys.readouterr().err
 
 
 def test_a_folder_as_people_keep_it(capsys):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MASK_WORD', 'HIDDEN', 'NO_IMAGE', 'LABEL_MAP', 'USE_A_TABLE', 'plain', 'stem', 'walk', 'names_files', 'Collection']
 
-# %% ../../nbs/data/11_collection.ipynb #246abc5a
+# %% ../../nbs/data/11_collection.ipynb #c180eb6f
 import os
 import re
 import sys
@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 
 from .dicom_headers import SCAN
 from .geometry import Volume
-from .masks import is_label_map
+from .masks import Verdict, verdict
 from .reading import SUFFIX, PathLike, check_path
 from .scans import File, Scan, group_series
 from .tables import Row, is_table, read_table
@@ -62,11 +62,13 @@ def names_files(images: Any) -> bool:
     first = images[0] if isinstance(images, list | tuple) and images else images
     return isinstance(first, str | os.PathLike | Collection)
 
-# %% ../../nbs/data/11_collection.ipynb #16b7b6f0
+# %% ../../nbs/data/11_collection.ipynb #b2d0f85b
 USE_A_TABLE = "list the files in a CSV with the columns image and mask, and pass that as the images"
-_NAMED_AS_MASK = "named like a mask, but holding a picture"
-_LIKE_A_MASK = "listed as a scan, but like a label map"
-_BLANK = "blank, so perhaps a mask"
+_DOUBTS = {
+    Verdict.PICTURE: "named like a mask, but holding a picture",
+    Verdict.DOUBTFUL: "blank or nearly flat, so perhaps a mask",
+    Verdict.LABELS: "listed as a scan, but like a label map",
+}
 
 
 class Collection:
@@ -119,16 +121,13 @@ class Collection:
     def judge(self, scan: Scan, volume: Volume) -> bool:
         "Whether `scan`, which holds `volume`, is to be used. A label map that was not listed is passed over."
         hinted, listed = scan.path in self.hinted, scan.files[0].listed
-        labels = is_label_map(volume.values, hinted)
-        paths = [file.path for file in scan.files]
+        seen, paths = verdict(volume.values), [file.path for file in scan.files]
         self._judged.add(scan)
-        if labels and not listed:
+        if seen.is_mask(hinted) and not listed:
             self.passed_over |= dict.fromkeys(paths, LABEL_MAP)
             return False
-        if labels or hinted:
-            self.doubtful |= dict.fromkeys(paths, _LIKE_A_MASK if labels else _NAMED_AS_MASK)
-        elif not listed and not volume.values[..., ::8, ::8, :].any() and not volume.values.any():
-            self.doubtful |= dict.fromkeys(paths, _BLANK)
+        if hinted or seen is Verdict.LABELS or (seen is Verdict.DOUBTFUL and not listed):
+            self.doubtful |= dict.fromkeys(paths, _DOUBTS[seen])
         return True
 
     def sift(self, only_hinted: bool = False) -> None:

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['MaskLabels', 'SAMPLE', 'FEWEST_MARKED', 'FEW_LABELS', 'MOST_LABELS', 'lesion_pixels', 'check_mask_labels',
-           'lesion_of', 'read_lesion', 'read_mask', 'is_label_map']
+           'lesion_of', 'read_lesion', 'read_mask', 'Verdict', 'verdict']
 
-# %% ../../nbs/data/09_masks.ipynb #44689ece
+# %% ../../nbs/data/09_masks.ipynb #4d55e165
 from collections.abc import Iterable
+from enum import Enum
 from functools import reduce
 from numbers import Integral
 
@@ -109,8 +110,19 @@ def _white_share(marked: Array) -> float:
     white = 1 if grey.max() <= 1 else 255
     return int(np.sum(grey > 0.9 * white)) / max(1, int(np.sum(grey > 0.1 * white)))
 
-# %% ../../nbs/data/09_masks.ipynb #b720cd28
+# %% ../../nbs/data/09_masks.ipynb #6759e003
 FEW_LABELS, MOST_LABELS = 16, 128  # those of a lesion mask, and of a whole-body atlas
+
+
+class Verdict(Enum):
+    "What a file's pixels say that it is."
+
+    PICTURE = 0
+    DOUBTFUL = 1
+    LABELS = 2
+
+    def is_mask(self, named_as_one: bool) -> bool:
+        return self is Verdict.LABELS or (self is Verdict.DOUBTFUL and named_as_one)
 
 
 def _plainly_a_picture(values: Array) -> bool:
@@ -120,22 +132,24 @@ def _plainly_a_picture(values: Array) -> bool:
     changes = np.count_nonzero(shades[1:] != shades[:-1])
     return bool(changes > max(len(row), 4 * FEW_LABELS) / 3 and len(set(shades.tolist())) > FEW_LABELS)
 
-# %% ../../nbs/data/09_masks.ipynb #258b468b
-def is_label_map(values: Array, named_as_one: bool = False) -> bool:
-    "Whether `values` `(..., rows, columns, channels)` are a mask or a label map."
+# %% ../../nbs/data/09_masks.ipynb #52cf1452
+def verdict(values: Array) -> Verdict:
+    "Whether `values` `(..., rows, columns, channels)` are a picture, or a mask or label map."
     if _plainly_a_picture(values):
-        return False
+        return Verdict.PICTURE
     zeros, (marked, right, below) = _sample(values)
     if not len(marked):
-        return named_as_one
+        return Verdict.DOUBTFUL
     levels = len(np.unique(marked @ 256.0 ** np.arange(marked.shape[1])))
     flat = ((marked == right) & (marked == below)).all(1).mean()  # the share of pixels inside a flat region
     if not zeros:
-        return named_as_one and bool(marked.max() in (1, 255) if levels == 1 else flat >= 0.5 and levels <= FEW_LABELS)
+        doubtful = marked.max() in (1, 255) if levels == 1 else flat >= 0.5 and levels <= FEW_LABELS
+        return Verdict.DOUBTFUL if doubtful else Verdict.PICTURE
     changes = np.abs(marked - right).max(1)
     smooth = levels > FEW_LABELS and 2 * np.count_nonzero(changes == 1) > np.count_nonzero(changes)
     whole = marked.min() >= 0 and not (marked % 1).any()
     white = _white_share(marked) if zeros >= 0.5 else 0.0
     if levels == 1 or (flat >= 0.5 and levels <= MOST_LABELS and whole and not smooth) or white >= 0.6:
-        return True
-    return named_as_one and bool(levels <= FEW_LABELS or (flat >= 0.8 and not smooth) or white >= 0.2)
+        return Verdict.LABELS
+    doubtful = levels <= FEW_LABELS or (flat >= 0.8 and not smooth) or white >= 0.2
+    return Verdict.DOUBTFUL if doubtful else Verdict.PICTURE

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pairs', 'Mask', 'Unpaired', 'pair_masks', 'table_masks']
 
-# %% ../../nbs/data/12_pairing.ipynb #c45b003a
+# %% ../../nbs/data/12_pairing.ipynb #cc2e6c7e
 import os
 import re
 from collections import defaultdict
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from .collection import LABEL_MAP, MASK_WORD, USE_A_TABLE, Collection, plain, stem, walk
 from .dicom_headers import SCAN, SEGMENTATION
-from .masks import is_label_map
+from .masks import verdict
 from .reading import SUFFIX, PathLike, check_path
 from .scans import File, Scan, group_series, one_scan
 
@@ -36,7 +36,7 @@ class Unpaired(ValueError):
     def __init__(self, cause: str) -> None:
         super().__init__(f"{cause}; to say which goes with which, {USE_A_TABLE}")
 
-# %% ../../nbs/data/12_pairing.ipynb #1bac7da2
+# %% ../../nbs/data/12_pairing.ipynb #daeeb2f3
 _CHANNEL = re.compile(r"(.+)_\d{4}")
 _CONTRAST = re.compile(r"(?:(.+)[ _.-])?[a-z][a-z0-9]*")
 
@@ -63,11 +63,11 @@ def _names(scan: Scan, top: Path) -> Iterator[_Name]:
         yield _Name(stem(file.path), False, folders, scan, number if scan.is_series else None)
     if first.dicom and first.dicom.series:
         yield _Name(first.dicom.series, False, (), scan)
-    if scan.is_series:
+    if first.form == "dicom":
         yield from (_Name(name, False, folders, scan) for name in {*folders, ""})
     elif channel := _CHANNEL.fullmatch(stem(scan.path)):
         yield _Name(channel[1], True, folders, scan)
-    elif first.form not in ("picture", "dicom") and (contrast := _CONTRAST.fullmatch(stem(scan.path))):
+    elif first.form != "picture" and (contrast := _CONTRAST.fullmatch(stem(scan.path))):
         yield _Name(contrast[1] or "", True, folders, scan)
 
 # %% ../../nbs/data/12_pairing.ipynb #39d22fd8
@@ -153,7 +153,7 @@ def _check_complete(pairs: Pairs, root: Path) -> None:
             "give them blank masks, or an empty mask cell in a table"
         )
 
-# %% ../../nbs/data/12_pairing.ipynb #70890457
+# %% ../../nbs/data/12_pairing.ipynb #2d869a5a
 def _split(collection: Collection, found: list[Scan], root: Path) -> tuple[list[Scan], list[Scan]]:
     "Those of `found`, under `root`, that are masks, and those that are scans which were not asked for."
     asked = {_absolute(file.path) for scan in collection.scans for file in scan.files}
@@ -166,19 +166,21 @@ def _split(collection: Collection, found: list[Scan], root: Path) -> tuple[list[
         masks, others = [], []
         for scan in (scan for scan in found if _absolute(scan.path) not in asked):
             named = any(MASK_WORD.fullmatch(part) for part in (stem(scan.path), *_folders(scan, _absolute(root))))
-            is_mask = _absolute(scan.path) in known or is_label_map(scan.read().values, named)
+            is_mask = _absolute(scan.path) in known or verdict(scan.read().values).is_mask(named)
             (masks if is_mask else others).append(scan)
     taken = asked | {_absolute(file.path) for scan in found for file in scan.files}
     listed = {scan.path.parent for scan in collection.scans if scan.files[0].listed}
     beside = [path for folder in listed for path in folder.iterdir() if SUFFIX.search(path.name)]
     return masks, others + [Scan((File(path, "picture"),)) for path in beside if _absolute(path) not in taken]
 
-# %% ../../nbs/data/12_pairing.ipynb #e9b4a90a
+# %% ../../nbs/data/12_pairing.ipynb #ae47455e
 def _pair(collection: Collection, found: list[Scan], root: Path) -> Pairs:
     scans, (masks, others) = collection.scans, _split(collection, found, root)
     if not masks:
         raise Unpaired(f"no masks in {root}: expected label maps that are named after their images")
-    if len(scans) == len(masks) == 1 and (root.is_file() or masks[0].is_series):
+    header = masks[0].files[0].dicom
+    nameless = masks[0].is_series or (header and header.kind == SEGMENTATION and not header.series)
+    if len(scans) == len(masks) == 1 and (root.is_file() or nameless):
         return {scans[0]: [Mask(masks[0])]}
     places = [root, *(scan.path for scan in (*scans, *others))]
     pairs = _assign(masks, scans, others, Path(os.path.commonpath([_absolute(path).parent for path in places])))
