@@ -45,8 +45,11 @@ def test_every_released_format_opens(folder):
     assert_close(tp.load(folder).forward_features(expected["x"]), expected["y"], atol=1e-3, rtol=1e-3)
 
 
-def test_a_promise_in_format_1_is_kept():
-    assert tp.load(Path(__file__).with_name("checkpoints") / "1/recall").promise == 0.7
+def test_promises_and_windows_are_kept():
+    first, second = (
+        tp.load(Path(__file__).with_name("checkpoints") / name) for name in ("1/recall", "2/hf-vit-recall")
+    )
+    assert (first.promise, second.promise, second.preprocess.window) == (0.7, 0.7, (40, 400))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +117,7 @@ def nested(depth):
     return {"kind": "Sequential", "layers": {"0": nested(depth - 1)}} if depth else {"kind": "Identity"}
 
 
-@pytest.mark.parametrize(("text", "message"), [("[" * 10**5, "nested more than"), (" " * 2**26, "too large")], ids=len)
+@pytest.mark.parametrize(("text", "message"), [("[" * 10**5, "nested more than"), (" " * 2**24, "too large")], ids=len)
 def test_json_that_no_checkpoint_has(text, message, tmp_path):
     (tp.save(OLD, tmp_path) / MODEL).write_text(text)
     with pytest.raises(ValueError, match=message):
@@ -129,6 +132,7 @@ def test_json_that_no_checkpoint_has(text, message, tmp_path):
         (lambda plan: plan["notes"].update(size=[10**5] * 2), "size should be at most 16,384"),
         (lambda plan: plan["host"]["options"].update(img_size=[10**5] * 2), "img_size should be at most"),
         (lambda plan: plan.update(blocks=[{"kind": "Identity"}] * 10**5), "number of blocks"),
+        (lambda plan: plan["norm"].update(kind="Sequential", layers={n: nested(0) for n in range(10**5)}), "of layers"),
         (lambda plan: plan.update(norm=nested(200)), "nested more than"),
         (lambda plan: plan["host"].update({"class": "hf-hub:someone/model"}), "does not describe"),
         (lambda plan: plan["norm"].update(kind="subprocess.run"), "unknown kind"),
