@@ -41,6 +41,7 @@ KINDS = {
     "background last": ("multiclass", lambda z: torch.cat([z, z - 3, -z], -1)),
     "tumour and core": ("multilabel", lambda z: torch.cat([z, z], -1)),
     "organ and tumour": ("multilabel", lambda z: torch.cat([0 * z + 9, z], -1)),
+    "probabilities": ("regression", torch.sigmoid),
     "uptake": ("regression", lambda z: 900 + 50 * z),
     "a dip": ("regression", lambda z: torch.cat([3 - 0.01 * z, 0 * z + 500], -1)),
     "embedding": ("features", lambda z: z * torch.arange(4.0)),
@@ -182,6 +183,8 @@ def test_the_report_counts_the_images_of_every_fit(brief_training, tmp_path):
         ({"task": "segmentation"}, "task must be one of"),
         ({"task": "binary"}, "needs a head="),
         ({"task": "multiclass", "head": nn.Linear(48, 1)}, "at least two outputs"),
+        ({"task": "binary", "head": lambda f: f[..., 0].sigmoid()[..., None]}, "needs logits"),
+        ({"head": lambda f: F.dropout(f)}, "different answers"),
         ({"task": "regression", "head": lambda f: f[:, 0], "labels": [0] * 24}, "picks one class"),
     ],
 )

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Head', 'TASKS', 'called_in_eval_mode', 'FrozenHead', 'find_head']
 
-# %% ../nbs/29a_head.ipynb #d48e6f58
+# %% ../nbs/29a_head.ipynb #1cee22f8
 import copy
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -48,7 +49,15 @@ def _frozen_copy(head: Head, device: torch.device) -> Head:
     owner = copy.deepcopy(owner).to(device, torch.float32).eval().requires_grad_(False)
     return owner if isinstance(head, nn.Module) else getattr(owner, head.__name__)
 
-# %% ../nbs/29a_head.ipynb #f4d3fc26
+# %% ../nbs/29a_head.ipynb #ffd7b00f
+def _gives_probabilities(output: Tensor) -> bool:
+    "Whether the last step that made `output`, apart from changes of shape, was a sigmoid or a softmax."
+    step = output.grad_fn
+    while step and re.match("View|Reshape|Unsqueeze|Squeeze|Slice|Select|Transpose|Permute|Clone", step.name()):
+        step = step.next_functions[0][0]
+    return bool(step and re.match("Sigmoid|Softmax", step.name()))
+
+# %% ../nbs/29a_head.ipynb #46f807e3
 class FrozenHead:
     "A user's head, checked against one image's `features`."
 
@@ -68,7 +77,7 @@ class FrozenHead:
     def _try(self, features: Tensor) -> Tensor:
         try:
             with called_in_eval_mode():
-                output = self.function(features)
+                output, again = self.function(features), self.function(features)
         except RuntimeError as error:
             raise ValueError(f"head must accept features of shape {tuple(features.shape)}: {error}") from error
         images, tokens, _ = features.shape
@@ -78,6 +87,12 @@ class FrozenHead:
         check_finite("the head's output", output)
         if not output.requires_grad:
             raise ValueError("head must be differentiable, but its output has no gradient")
+        if not torch.allclose(output, again, rtol=1e-3, atol=1e-5):
+            raise ValueError("head gives different answers to the same features; turn its dropout or noise off")
+        if self.task in ("binary", "multiclass", "multilabel") and _gives_probabilities(output):
+            raise ValueError(
+                f"task={self.task!r} needs logits, but head ends in a sigmoid or a softmax; leave that off"
+            )
         return output
 
     def __call__(self, features: Tensor) -> Tensor:
