@@ -57,6 +57,7 @@ def row(s: Study, make: Callable[[], nn.Module], whole: bool = True) -> dict[str
     start = time.perf_counter()
     fast = make()
     notes = {"fit_seconds": time.perf_counter() - start} | getattr(fast, "notes", {})
+    notes.pop("seen", None)
     return notes | s.score([fast], whole) | s.speeds([fast], rounds=4)[0]
 
 
