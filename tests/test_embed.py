@@ -64,6 +64,8 @@ def test_a_series_is_embedded_again_when_a_damaged_slice_is_mended():
     failed, rows = embedded()
     assert not failed and list(rows) == names
     assert_close(torch.stack(list(rows.values())), whole)
+    last.unlink()  # it held the brightest pixel, so the others change
+    assert_close(torch.stack(list(embedded()[1].values())), MODEL(MODEL.preprocess.load("scans")))
 
 
 @pytest.mark.parametrize(

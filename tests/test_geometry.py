@@ -189,7 +189,7 @@ def test_the_frames_of_an_enhanced_file_are_sorted():
 def test_tensors_follow_the_slices_of_a_folder_and_the_order_of_a_list():
     volume("ct", SCAN)
     assert np.array_equal(masks_of("ct", torch.from_numpy(LESION)), LESION)
-    order = [4, 1, 0, 3, 2]
+    order = [1, 4, 3, 0, 2]
     assert np.array_equal(masks_of([slice_file("ct", i) for i in order], torch.from_numpy(LESION[order])), LESION)
 
 

@@ -103,8 +103,9 @@ def test_random_weights_in_the_backbone_are_refused(published):
 
 @pytest.mark.parametrize("absolute", [False, True])
 def test_no_path_goes_into_a_checkpoint(published, absolute, tmp_path, monkeypatch):
-    model = tp.prunable(hf.ViTModel.from_pretrained(tmp_path / published if absolute else published))
+    model = hf.ViTModel.from_pretrained(tmp_path / published if absolute else published)
     monkeypatch.chdir("trial_7788")  # from here, the relative path looks like a public name
+    model = tp.prunable(model, preprocess=tp.Preprocess((32, 32), (0.5,) * 3, (0.5,) * 3))
     assert not any(b"trial_7788" in file.read_bytes() for file in tp.save(model, tmp_path / "saved").iterdir())
 
 
