@@ -53,6 +53,22 @@ def test_rows_follow_their_files_and_nothing_is_deleted(capsys):
     assert torch.equal(embedded()[1]["001.png"], before["001.png"]) and len(list(Path("out").glob("0*"))) == 2
 
 
+def test_a_changed_file_is_reported_and_loses_its_rows():
+    pictures(2)
+    before = embedded()[1]
+    Path("scans/001.png").replace("scans/000.png")
+    failed, rows = embedded()
+    assert list(failed) == ["000.png"] and not rows
+    assert_close(embedded()[1], {"000.png": before["001.png"]})
+
+
+def test_a_table_says_which_rows_belong():
+    pictures(2)
+    for names in (["scans/000.png", "scans/001.png"], ["scans/001.png"]):
+        Path("a.csv").write_text("\n".join(["image", *names]))
+        assert list(embedded("a.csv")[1]) == names
+
+
 def test_a_series_is_embedded_again_when_a_damaged_slice_is_mended():
     whole = MODEL(MODEL.preprocess.load(volume("scans", SCAN)))
     last, names = slice_file("scans", 3), [slice_file("", index).name for index in range(4)]

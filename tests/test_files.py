@@ -157,6 +157,21 @@ def test_tiff_pages_must_be_alike(second):
         read_image("a.tif")
 
 
+@pytest.mark.parametrize(
+    ("values", "options"),
+    [
+        (np.stack([RAMP] * 6), {"imagej": True, "truncate": True}),
+        (RAMP.astype(np.int8), {}),
+        (RAMP.astype(">f4"), {"compression": "zlib"}),
+    ],
+    ids=["one page", "signed", "big-endian"],
+)
+def test_tiffs_that_pillow_would_misread_are_refused(values, options):
+    tifffile.imwrite("a.tif", values, **options)
+    with pytest.raises(ValueError, match="a.tif: .*save it"):
+        read_image("a.tif")
+
+
 def test_content_beats_the_extension():
     close(read_image(picture("a.jpg", RAMP, format="PNG")), RAMP / 255)
     close(read_image(dicom(RAMP, "b.png")), RAMP / 255)
@@ -366,6 +381,8 @@ MASKS = {
     "bits.png": BOTH,
     "labels.png": LABELS,
     "spread.png": np.uint8([0, 85, 255])[LABELS],
+    "five shades.png": np.uint8(np.where(DISC, np.where(ROWS < 12, 240, 255), 60 * SQUARE)),
+    "grey.jpg": np.uint8(100 * BOTH),
     "one and white.png": np.uint8([0, 1, 255])[LABELS],
     "deep.png": np.uint16([0, 3, 1000])[LABELS],
     "float.tif": np.where(BOTH, 1, np.nan).astype(np.float32),
@@ -378,6 +395,7 @@ MASKS = {
     "palette with no black.png": paletted(LABELS, [[68, 1, 84], [33, 145, 140], [253, 231, 37]]),
     "palette with a black lesion.png": paletted(LABELS, [[255, 255, 255], [0, 0, 0], [255, 0, 0]]),
     "speckled.png": np.uint8(np.where(BOTH, 255 - ROWS // 8, COLUMNS // 12)),
+    "once a jpeg.png": np.uint8(np.where(BOTH, 255 - (ROWS + COLUMNS) % 4, (ROWS + 2 * COLUMNS) % 4)),
     "lossy.jpg": np.uint8(255 * BOTH),
 }
 
@@ -396,7 +414,7 @@ def test_soft_edges_are_cut_above_127(radius):
 
 
 def test_a_faint_label_of_one_pixel_is_kept():
-    values = np.uint8(255 * DISC)
+    values = np.uint8(DISC * np.where(ROWS < 12, 170, 255))
     values[40, 50] = 1
     assert np.array_equal(read_mask(picture("a.png", values)), values > 0)
 
@@ -494,6 +512,7 @@ def test_rechunking_keeps_images_masks_and_labels_together(sizes, batch_size):
         lambda x: [(x, ["a"] * 5)],
         lambda x: {"pixel_values": x},
         lambda x: TensorDataset(x, torch.zeros(5)),
+        lambda x: [[{"image": image.numpy()} for image in x[:2]], list(x[2:])],
         lambda x: Subset([{"image": image, "label": "ignored"} for image in x], range(5)),
         lambda x: DataLoader([{"image": image} for image in x], batch_size=2),
     ],

@@ -69,6 +69,8 @@ LABEL_MAPS = {
     "atlas": np.where(ROWS > 60, (ROWS // 32 * 8 + COLUMNS // 32) * 3 + 1000, 0),
     "floats": np.where(DISC, 2.0, np.nan),
     "colours": np.uint8([[0, 0, 0], [255, 0, 0], [0, 99, 0]])[DISC + (ROWS > 200) * 2],
+    "poor jpeg": jpeg(np.uint8(255 * (np.hypot(ROWS - 90, COLUMNS - 120) < 8))),
+    "cells": np.where((ROWS % 16 < 7) & (COLUMNS % 16 < 7), ROWS // 16 * 16 + COLUMNS // 16 + 1, 0),
     "jpeg": jpeg(np.uint8(255 * DISC)),
 }
 PICTURES = {
@@ -77,6 +79,7 @@ PICTURES = {
     "last slice of a brain": noise(256, 256) * (np.hypot(ROWS - 90, COLUMNS - 120) < 4),
     "bright lesion": noise(256, 256) // 10 + np.uint8(235 * DISC),
     "dark field": jpeg(data.hubble_deep_field()),
+    "lung window": np.pad(np.uint8(255 * tp.read_image(DICOMS / "CT_small.dcm", window=(-600, 1200))[0].numpy()), 64),
     "retina": data.retina(),
 }
 
@@ -196,6 +199,8 @@ def test_a_selection_of_the_images(masks):
         (["x/p1/a.png", "x/p2/a.png", "y/a.png"], "y.a.png must match one image, got 2"),
         (["x/p1/ct", "x/p1/pet", "y/p1.nii"], "must match one image, got 2"),
         (["x/p1_OD.png", "x/p1_OS.png", "y/p1_mask.png"], "matches no image"),
+        (["x/img01.nii", "x/img02.nii", "y/label01.nii", "y/label02.nii"], "matches no image"),
+        (["x/liver_a.nii", "x/liver_b.nii", "y/liver_seg1.nii", "y/liver_seg2.nii"], "matches no image"),
         (["x/a.png", "x/b.png", "y/a.png"], "1 of 2 images have no mask.*b.png"),
     ],
 )
@@ -203,6 +208,12 @@ def test_what_the_rules_leave_open_points_to_the_table(files, message):
     write(*([name for name in files if name[0] == side] for side in "xy"))
     with pytest.raises(ValueError, match=f"{message}.*CSV"):
         paired("x", "y")
+
+
+def test_a_scan_is_no_mask():
+    picture("x/a.png", noise(64, 64)), picture("y/a.png", noise(64, 64))
+    with pytest.raises(ValueError, match="y/a.png: it holds a picture, and not a mask"):
+        list(batches("x", PLAIN, masks="y"))
 
 
 def test_many_namesakes():
@@ -277,9 +288,16 @@ def test_patients_come_from_headers_masks_and_the_user():
     for name, patient in {"s/a/1": "DOE", "s/a/2": "ROE", "s/b/1": "DOE"}.items():
         volume(name, noise(2, 16, 16), PatientID=patient)
     assert groups_of("s") == [0, 1, 0] and "DOE" not in repr(Collection("s").scans)
-    assert groups_of("s", "folder") == groups_of("s", list("aaaabb")) == [0, 0, 1]
-    Path("who.csv").write_text("image;group\ns/a/1;7\ns/a/2;8\ns/b;8\n")
-    assert groups_of("s", "who.csv") == groups_of("s", torch.tensor([7, 8, 8])) == [0, 1, 1]
+    assert groups_of("s", "folder") == groups_of("s", list("aaaabb")) == [0, 0, 0]
+    for name in ("t/a/1", "t/a/2", "t/b/1"):
+        volume(name, noise(2, 16, 16), PatientName="Anonymous")
+    assert (groups_of("t"), groups_of("t", "folder"), groups_of("t", list("aaaabb"))) == (
+        [0, 0, 0],
+        [0, 0, 1],
+        [0, 0, 1],
+    )
+    Path("who.csv").write_text("image;group\nt/a/1;7\nt/a/2;8\nt/b;8\n")
+    assert groups_of("t", "who.csv") == groups_of("t", [(n, "site") for n in torch.tensor([7, 8, 8])]) == [0, 1, 1]
     assert groups_of([slice_file("s/a/1", 0), slice_file("s/a/1", 1)], [1, 2]) == [0]
     write(["x/a_0000.nii", "x/a_0001.nii", "x/b_0000.nii"], ["y/a.nii", "y/b.nii"])
     assert groups_of("x", masks="y") == [0, 0, 1]

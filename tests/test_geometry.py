@@ -8,6 +8,7 @@ import nibabel
 import numpy as np
 import pydicom
 import pytest
+import SimpleITK
 import tifffile
 import torch
 from hypothesis import given, settings
@@ -90,13 +91,15 @@ def test_a_window_is_in_the_scans_units_and_overrides_the_header():
 
 
 @pytest.mark.parametrize("name", ["images/p1", "images/p1.nii"])
-@pytest.mark.parametrize("how", ["no codes", "identity", "pages"])
+@pytest.mark.parametrize("how", ["no codes", "identity", "pages", "p1.nii", "p1.mha", "p1.nrrd"])
 def test_a_mask_without_a_position_is_taken_as_stored(name, how):
     values, affine = restored(SCAN, AXIAL, (0, 1, 2), [1])
     volume(name, values, affine)
     stored = np.uint8(LESION[:, ::-1])
     if how == "pages":
         tifffile.imwrite("p1.tif", stored, photometric="minisblack")
+    elif "." in how:
+        SimpleITK.WriteImage(SimpleITK.GetImageFromArray(stored), how)
     else:
         nibabel.Nifti1Image(stored.T, np.eye(4) if how == "identity" else None).to_filename("p1.nii")
     assert np.array_equal(masks_of("images", next(Path().glob("p1.*"))), LESION)
@@ -132,6 +135,7 @@ def test_a_mask_on_another_grid(mask, affine):
         (LESION, AXIAL @ np.diag([1, -1, 1, 1]), "reaches outside"),
         (LESION, AXIAL @ np.diag([1, 2, 2, 1]), "reaches outside"),
         (LESION, TURN @ AXIAL, "tilted"),
+        (LESION, moved(AXIAL, 1, 0, 0) @ np.diag([1 / 3, 1, 1, 1]), "only a part"),
         (LESION[:4], AXIAL, "only a part"),
         (LESION[:, ::2, ::2], AXIAL, "only a part"),
         (np.stack([LESION, ~LESION]), AXIAL, "2 volumes or layers"),
@@ -140,6 +144,13 @@ def test_a_mask_on_another_grid(mask, affine):
 def test_a_mask_that_contradicts_its_scan_is_refused(mask, affine, cause):
     with pytest.raises(ValueError, match=f"mask m.nii does not fit a.mha: it .*{cause}"):
         masks_of(volume("a.mha", SCAN), volume("m.nii", mask, affine))
+
+
+def test_rounding_in_headers_does_not_split_a_series():
+    for index, pixels in enumerate(SCAN):
+        place = plane(AXIAL, index) | {"PixelSpacing": [0.875 - 1e-6 * (index % 2), 0.875]}
+        dicom(pixels, slice_file("ct", index), PatientID="1", **place)
+    assert torch.equal(tp.read_image("ct"), tp.read_image(volume("a.nii", SCAN)))
 
 
 def test_a_series_with_a_slice_missing():
@@ -245,3 +256,4 @@ def test_an_isotropic_volume_is_cut_as_its_header_says():
     image.header.set_dim_info(slice=0)
     image.to_filename("b.nii")
     assert len(tp.read_image("b.nii")) == 3
+    assert len(tp.read_image(nifti("c.nii", noise(5, 3, 5)))) == 3

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FILES_PER_SHARD', 'BYTES_PER_SHARD', 'embed']
 
-# %% ../nbs/70_embedding.ipynb #99dae29a
+# %% ../nbs/70_embedding.ipynb #65c0a5f1
 import os
 import sys
 from collections import deque
@@ -23,7 +23,7 @@ from tqdm.auto import tqdm
 from .checks import check_count
 from .data.collection import Collection
 from .data.preprocess import Preprocess
-from .data.reading import PathLike, check_path
+from .data.reading import PathLike
 from .data.scans import File, Scan, one_scan, pixels_of
 from .gates import Gate
 from .kernels import quick_products
@@ -57,7 +57,7 @@ class _Loaded(NamedTuple):
     x: Tensor
     failed: dict[str, str]  # each file's name, with the reason
 
-# %% ../nbs/70_embedding.ipynb #110389ac
+# %% ../nbs/70_embedding.ipynb #a93f735a
 class _Reader:
     "Reads the scans of `collection` that are not `done`. Files are named by their path from `root`."
 
@@ -72,8 +72,9 @@ class _Reader:
         whole, done = fingerprint([], digests)[:16], self.done
         changed = [name for name, sha256 in digests.items() if name in done and done[name].sha256 != sha256]
         if changed:
-            advice = "is not the file that was embedded under its name; embed into a new folder"
-            return _Loaded([], torch.empty(0), {name: f"{self.root / name} {advice}" for name in changed})
+            advice = "is not the file that was embedded under its name, so its rows are dropped; run again to embed it"
+            dropped = [Entry(name, 0, digests[name], "", done[name].version + 1) for name in changed]
+            return _Loaded(dropped, torch.empty(0), {name: f"{self.root / name} {advice}" for name in changed})
         entries, x = [], torch.empty(0)
         if not all(name in done and done[name].scan == whole for name in digests):
             if not self.collection.judge(scan, volume := scan.read()):
@@ -112,7 +113,7 @@ def _fault(file: File) -> str:
         return str(error)
     return ""
 
-# %% ../nbs/70_embedding.ipynb #959ed52f
+# %% ../nbs/70_embedding.ipynb #786e1466
 FILES_PER_SHARD, BYTES_PER_SHARD = 64, 2**28
 
 
@@ -148,7 +149,8 @@ class _Shard:
         if self.waiting:
             self._run()
         if self.entries:
-            tensors = {name: torch.cat([batch[name] for batch in self.done]) for name in self.done[0]}
+            done = self.done or [{"pooled": torch.empty(0)}]  # a shard may only drop rows
+            tensors = {name: torch.cat([batch[name] for batch in done]) for name in done[0]}
             shards.write(lot, self.entries, tensors)
         self.entries, self.done = [], []
 
@@ -190,18 +192,19 @@ def _write_lots(
                 shard.write(shards, lot)
     return failed
 
-# %% ../nbs/70_embedding.ipynb #c901ec6f
-def _root(given: Path, collection: Collection) -> Path:
-    if given.is_dir():
+# %% ../nbs/70_embedding.ipynb #e91bc786
+def _root(collection: Collection) -> Path:
+    given, *others = collection.roots
+    if given.is_dir() and not others:
         return given
     folders = [os.path.abspath(scan.path.parent) for scan in collection.scans]
     common = Path(os.path.commonpath(folders))
     return given.parent if common.is_relative_to(os.path.abspath(given.parent)) else common
 
-# %% ../nbs/70_embedding.ipynb #c0bb4d8f
+# %% ../nbs/70_embedding.ipynb #1db022ec
 def embed(
     model: nn.Module,  # pruned or dense
-    images: PathLike,  # a file, a folder or a CSV
+    images: PathLike | list[PathLike],  # a file, a folder, a CSV or a list of them
     out: PathLike,
     *,
     patches: bool = False,  # also store every patch's features
@@ -211,9 +214,9 @@ def embed(
 ) -> dict[str, str]:
     "Write the features of every file that `out` lacks. Returns the files that could not be read, each with the reason."
     model, batch_size = as_pruned(model), check_count("batch_size", batch_size, 1)
-    collection = Collection(given := check_path(images))
+    collection = Collection(images)
     mine, shards = _my_lots(collection.scans, share), Shards(Path(out).expanduser(), _identity(model, patches))
-    root = _root(given, collection)
+    root = _root(collection)
     reader = _Reader(collection, root, model.preprocess, latest(shards.entries()))
     shards.claim()
     try:
@@ -224,6 +227,9 @@ def embed(
     collection.check_any()
     collection.passed_over |= {root / name: "unreadable or changed" for name in failed}
     collection.tell(f"the share of process {share[0]} of {share[1]}" if share[1] > 1 else "")
-    if gone := shards.write_index(root):
+    listed = set(
+        map(reader.name, collection.rows)
+    )  # a table says which files belong, and a folder has those that exist
+    if gone := shards.write_index(lambda name: name in listed if listed else (root / name).exists()):
         tqdm.write(f"tokenprune: {gone} file(s) embedded earlier are gone, so the index leaves them out.", sys.stderr)
     return failed

@@ -21,13 +21,13 @@ def masks_needed(recall: float) -> int:
         raise ValueError("recall must be below 1, which no number of masks can promise; keep=1.0 drops nothing")
     return max(1, math.ceil(recall / (1 - recall) - 1e-9))
 
-# %% ../nbs/06_guarantee.ipynb #1d9ee92a
+# %% ../nbs/06_guarantee.ipynb #778e0e64
 def check_enough(recall: float, count: int) -> None:
     "Refuse a target that `count` independent scans cannot support."
     if count < masks_needed(recall):
         raise ValueError(
             f"recall={recall:g} needs at least {masks_needed(recall)} masks with a lesion, "
-            f"each of another patient or group; got {count}"
+            f"each of another patient or group; got {count}. DICOM files with one identifier count as one patient"
         )
 
 # %% ../nbs/06_guarantee.ipynb #7813cb78

@@ -73,8 +73,8 @@ def _settings(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any
     kept = {k: v for k, v in values.items() if k in defaults and k not in private and not k.startswith("_")}
     return {k: _settings(v, defaults[k]) if k.endswith("_config") else v for k, v in kept.items()}
 
-# %% ../nbs/23_huggingface.ipynb #9284e0ab
-OLDEST = "5.18"  # before it, transformers lays these models out differently
+# %% ../nbs/23_huggingface.ipynb #31a6e044
+OLDEST = "5.18"  # before it, transformers lays DINOv2 out differently
 _OPTIONAL = ("pooler.", "classifier")  # layers that we can do without, where their weights are random
 
 

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['MAX_SCANS', 'Annotated', 'lesion_by_patch', 'read_annotated', 'set_aside', 'fit_recall_gate', 'trial_gate']
 
-# %% ../nbs/34_recall.ipynb #3fa35919
+# %% ../nbs/34_recall.ipynb #4d55f56c
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 from .batches import Images, Masks, as_collection, batches, find_masks
 from .calibration import Calibration, check_size, reader
@@ -75,7 +77,7 @@ class _Reservoir:
         )
         return Annotated(x, lesion, torch.tensor(groups, dtype=torch.long, device=lesion.device))
 
-# %% ../nbs/34_recall.ipynb #d4e46e61
+# %% ../nbs/34_recall.ipynb #fd8b7faf
 def read_annotated(
     model: PrunedViT,
     images: Images,
@@ -107,7 +109,11 @@ def read_annotated(
         raise ValueError(f"groups must go one to an image, got {len(names)} groups for {count} images")
     annotated = reservoir.shuffled()
     screen(model, annotated.x)
-    check_enough(recall, len(annotated.groups[annotated.lesion.any(1)].unique()))
+    patients, scans = len(annotated.groups[annotated.lesion.any(1)].unique()), int(annotated.lesion.any(1).sum())
+    check_enough(recall, patients)
+    if groups is None and patients == scans:
+        doubt = f"took the {scans} scans with a lesion for as many patients; if they are fewer, pass groups="
+        tqdm.write(f"tokenprune: {doubt}", sys.stderr)
     return annotated
 
 # %% ../nbs/34_recall.ipynb #6d054e57

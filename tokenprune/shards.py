@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Entry', 'Shards', 'latest']
 
-# %% ../nbs/69_shards.ipynb #518cb1ed
+# %% ../nbs/69_shards.ipynb #eef789bb
 import json
 import shutil
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -29,7 +30,7 @@ class Entry(NamedTuple):
     scan: str  # a digest of all the files of its scan, since a slice's pixels depend on its whole series
     version: int  # how many times the file was embedded before
 
-# %% ../nbs/69_shards.ipynb #c3e6f031
+# %% ../nbs/69_shards.ipynb #dc6d020e
 _CLAIM, _RECORD = ".tokenprune-model", "tokenprune_embed"
 
 
@@ -83,12 +84,12 @@ class Shards:
         record = json.dumps({"model": self.identity, "files": entries})
         write_tensors(tensors, self.out / f"{lot:06d}-{fingerprint([], record)[:12]}.safetensors", {_RECORD: record})
 
-    def write_index(self, root: Path) -> int:
-        "List the current rows of the files that are still under `root`. Returns how many files are gone."
+    def write_index(self, is_there: Callable[[str], bool]) -> int:
+        "List the current rows of each file that `is_there`. Returns how many files are gone."
         written = None
         while written != (shards := self.entries()):  # another process may finish meanwhile
             current = latest(shards)
-            gone = {name for name in current if not (root / name).exists()}
+            gone = {name for name in current if not is_there(name)}
             rows, listed = [], set(gone)
             for shard, entries in shards.items():
                 first = 0

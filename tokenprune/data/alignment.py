@@ -27,11 +27,11 @@ def _match_axis(wanted: Array, held: Array, step: float, sparse: bool) -> tuple[
     nearest = rising[np.interp(wanted, held[rising], np.arange(len(held))).round().astype(int)]
     return nearest, np.abs(held[nearest] - wanted) <= (reach / 2 if sparse else HALF_A_VOXEL)
 
-# %% ../../nbs/data/08_alignment.ipynb #31c84790
-def _by_position(mask: Array, of_mask: Geometry, shape: tuple[int, ...], of_scan: Geometry) -> Array:
+# %% ../../nbs/data/08_alignment.ipynb #df20af50
+def _by_position(mask: Array, of_mask: Geometry, shape: tuple[int, ...], of_scan: Geometry, exact: bool) -> Array:
     to_mask = np.linalg.pinv(of_mask.affine) @ of_scan.affine  # from a voxel of the scan to one of the mask
     drift = np.abs(to_mask[:3, :3]) * (np.array(shape) - 1)
-    in_millimetres = np.abs(to_mask[:3, :3]) * np.linalg.norm(of_mask.affine[:3, :3], axis=0)[:, None]
+    in_millimetres = np.abs(to_mask[:3, :3]) * of_mask.spacing[:, None]
     axes = in_millimetres.argmax(0)  # the mask's axis for each of the scan's
     drift[axes, range(3)] = 0
     if len(set(axes)) < 3 or drift.max() > HALF_A_VOXEL:
@@ -42,7 +42,11 @@ def _by_position(mask: Array, of_mask: Geometry, shape: tuple[int, ...], of_scan
         nearest, is_near = _match_axis(wanted, of_mask.indices(theirs, mask.shape[theirs + 1]), step, of_mask.sparse)
         picks.append(nearest)
         near.append(is_near)
-    if not (all(each.all() for each in near) or of_mask.sparse or _is_cut_out(picks, near, steps)):
+    same_voxels = np.allclose(np.abs(steps[np.array(shape) > 1]), 1, atol=0.01)
+    covers = all(each.all() for each in near)
+    if exact and not (covers and same_voxels):
+        raise Refused("it does not match the scan voxel for voxel")
+    if not (covers or of_mask.sparse or (same_voxels and not _starts_at_a_corner(picks, near))):
         raise Refused("it covers only a part of the scan")
     mask = mask.transpose(0, *(axes + 1))
     for axis, (nearest, is_near) in enumerate(zip(picks, near, strict=True)):
@@ -50,12 +54,18 @@ def _by_position(mask: Array, of_mask: Geometry, shape: tuple[int, ...], of_scan
         np.moveaxis(mask, axis + 1, 0)[~is_near] = False
     return mask
 
-# %% ../../nbs/data/08_alignment.ipynb #61ac5633
-def _is_cut_out(picks: list[Array], near: list[Array], steps: Array) -> bool:
-    starts_at_an_end = [((nearest == 0) & is_near)[[0, -1]].any() for nearest, is_near in zip(picks, near, strict=True)]
-    return np.allclose(np.abs(steps[1:]), 1, atol=0.01) and not all(starts_at_an_end)
+# %% ../../nbs/data/08_alignment.ipynb #0facdc43
+def _starts_at_a_corner(picks: list[Array], near: list[Array]) -> bool:
+    return all(((nearest == 0) & is_near)[[0, -1]].any() for nearest, is_near in zip(picks, near, strict=True))
 
-# %% ../../nbs/data/08_alignment.ipynb #661b892a
+# %% ../../nbs/data/08_alignment.ipynb #a1dfac39
+def _is_placeholder(of_mask: Geometry, of_scan: Geometry) -> bool:
+    directions = of_mask.affine[:3, 2::-1] / of_mask.spacing[::-1].clip(1e-12)
+    default_axes = any(np.allclose(directions, np.diag([sign, sign, 1])) for sign in (1, -1))
+    default_spacing = np.allclose(of_mask.spacing, 1) or np.allclose(of_mask.spacing, of_scan.spacing, rtol=1e-3)
+    return default_axes and default_spacing and not of_mask.affine[:3, 3].any() and not of_mask.sparse
+
+# %% ../../nbs/data/08_alignment.ipynb #52ecba83
 def _as_stored(mask: Array, shape: tuple[int, ...]) -> Array:
     def long_sides(sides: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(side for side in sides if side > 1)
@@ -70,9 +80,10 @@ def align(mask: Array, of_mask: Geometry, shape: tuple[int, ...], of_scan: Geome
     if len(mask) not in (1, shape[0]):
         raise Refused(f"it holds {len(mask)} volumes or layers, and the scan {shape[0]}; save it as one label map")
     if of_mask.placed and of_scan.placed:
+        placeholder = _is_placeholder(of_mask, of_scan)
         try:
-            return _by_position(mask, of_mask, shape[1:], of_scan)
+            return _by_position(mask, of_mask, shape[1:], of_scan, exact=placeholder)
         except Refused:
-            if not of_mask.placeholder:
+            if not placeholder:
                 raise
     return _as_stored(mask, shape[1:])

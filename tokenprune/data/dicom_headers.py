@@ -77,13 +77,19 @@ def place_of(header: Any, frame: int) -> Place | None:
     valid = np.isfinite(place).all() and spacing.all() and abs(down @ across) < 0.5 * min(down @ down, across @ across)
     return place if valid else None
 
-# %% ../../nbs/data/04_dicom_headers.ipynb #bbc64d82
+# %% ../../nbs/data/04_dicom_headers.ipynb #51c77e2d
+def _parallel(places: Sequence[Place]) -> bool:
+    "Whether all have the same steps, up to the rounding in headers."
+    steps: Array = np.array(places)[:, 1:]
+    return bool(np.abs(steps - steps[0]).max() <= 0.02 * np.abs(steps[0]).max())
+
+
 def arrange(places: Sequence[Place | None]) -> tuple[Array, Geometry]:
     "The order and the geometry of frames. Without places in parallel planes, they stay as they are."
-    known = np.array([place for place in places if place is not None])
-    if len(known) < len(places) or np.abs(known[:, 1:] - known[0, 1:]).max() > 0.02 * np.abs(known[0, 1:]).max():
+    known = [place for place in places if place is not None]
+    if len(known) < len(places) or not _parallel(known):
         return np.arange(len(places)), FLAT
-    return stack(known[:, 0], known[0, 1], known[0, 2])
+    return stack(np.array([place.position for place in known]), known[0].down, known[0].across)
 
 # %% ../../nbs/data/04_dicom_headers.ipynb #22f30613
 SCAN, SEGMENTATION, SLIDE = "scan", "a DICOM segmentation", "a whole slide"
@@ -106,7 +112,7 @@ def kind_of(header: Any) -> str:
     modality = header.get("Modality")
     return next((kind for kind, (uids, name) in _KINDS.items() if re.fullmatch(uids, uid) or modality == name), SCAN)
 
-# %% ../../nbs/data/04_dicom_headers.ipynb #2e858f96
+# %% ../../nbs/data/04_dicom_headers.ipynb #38a327ac
 _SLICED = ("CT", "MR", "PT")  # modalities whose files are slices even if their positions were stripped
 
 
@@ -121,12 +127,22 @@ class DicomFile(NamedTuple):
     number: float
     windowed: bool  # whether the file says how to show it
 
-# %% ../../nbs/data/04_dicom_headers.ipynb #4da207b8
+    def is_parallel(self, other: "DicomFile | None") -> bool:
+        return self.place is None or other is None or other.place is None or _parallel([self.place, other.place])
+
+# %% ../../nbs/data/04_dicom_headers.ipynb #303bb729
 def _volume_key(header: Any, series: str | None, place: Place | None) -> Hashable:
     if series is None or count_frames(header) > 1 or (place is None and header.get("Modality") not in _SLICED):
         return None
-    steps = None if place is None else tuple(np.round([*place.down, *place.across], 2))
-    return series, steps, header.get("Rows"), header.get("Columns"), header.get("PhotometricInterpretation")
+    return series, place is None, header.get("Rows"), header.get("Columns"), header.get("PhotometricInterpretation")
+
+
+def _number_in_series(header: Any, place: Place | None) -> float:
+    "What orders the slices that have the same place, or none."
+    if place is None and header.get("ImagePositionPatient"):
+        return float(sum(header.ImagePositionPatient))
+    number = number_of(header, "InstanceNumber", 0)
+    return number if place else number_of(header, "SliceLocation", number)
 
 
 def describe_dicom(path: Path) -> DicomFile:
@@ -140,5 +156,5 @@ def describe_dicom(path: Path) -> DicomFile:
             return DicomFile(kind, patient, _pseudonym(next(iter(drawn_on), None)), None, None, 0, False)
         series, place = _pseudonym(header.get("SeriesInstanceUID")), place_of(header, 0)
         windowed = number_of(header, "WindowWidth", 0) > 0 and header.get("WindowCenter") is not None
-        number = number_of(header, "InstanceNumber", 0)
-        return DicomFile(kind, patient, series, _volume_key(header, series, place), place, number, windowed)
+        volume, number = _volume_key(header, series or patient, place), _number_in_series(header, place)
+        return DicomFile(kind, patient, series, volume, place, number, windowed)

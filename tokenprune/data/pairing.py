@@ -36,9 +36,9 @@ class Unpaired(ValueError):
     def __init__(self, cause: str) -> None:
         super().__init__(f"{cause}; to say which goes with which, {USE_A_TABLE}")
 
-# %% ../../nbs/data/12_pairing.ipynb #daeeb2f3
+# %% ../../nbs/data/12_pairing.ipynb #f13d9b7d
 _CHANNEL = re.compile(r"(.+)_\d{4}")
-_CONTRAST = re.compile(r"(?:(.+)[ _.-])?[a-z][a-z0-9]*")
+_CONTRAST = re.compile(r"(?:(.+)[ _.-])?(?:[a-z]+|t[12][a-z]*)")  # any other number counts cases, as in img0001
 
 
 class _Name(NamedTuple):
@@ -70,7 +70,7 @@ def _names(scan: Scan, top: Path) -> Iterator[_Name]:
     elif first.form != "picture" and (contrast := _CONTRAST.fullmatch(stem(scan.path))):
         yield _Name(contrast[1] or "", True, folders, scan)
 
-# %% ../../nbs/data/12_pairing.ipynb #39d22fd8
+# %% ../../nbs/data/12_pairing.ipynb #14cb36bb
 def _wanted(mask: Scan) -> Iterator[tuple[str, str]]:
     "Each name that the mask's scan may have, with the ending that it leaves."
     first, name = mask.files[0], stem(mask.path)
@@ -82,8 +82,12 @@ def _wanted(mask: Scan) -> Iterator[tuple[str, str]]:
         yield from _shortened(plain(mask.path.parent.name))
     if mask.is_series:
         yield from _shortened(name)
-    if first.form != "picture" and (word := MASK_WORD.fullmatch(name)) and not word[1]:
+    if first.form != "picture" and _is_bare_word(name):
         yield "", name
+
+
+def _is_bare_word(ending: str) -> bool:
+    return ending.isalpha() and bool(MASK_WORD.fullmatch(ending))
 
 
 def _shortened(name: str) -> Iterator[tuple[str, str]]:
@@ -91,7 +95,7 @@ def _shortened(name: str) -> Iterator[tuple[str, str]]:
     for gap in reversed(list(re.finditer(r"[ _.-]+(?=[^\W\d_])", name))):
         yield name[: gap.start()], name[gap.end() :]
 
-# %% ../../nbs/data/12_pairing.ipynb #51cdcfd9
+# %% ../../nbs/data/12_pairing.ipynb #19abf1c4
 def _in_order(some: list[str], among: tuple[str, ...]) -> bool:
     rest = iter(among)
     return all(name in rest for name in some)
@@ -113,7 +117,9 @@ class _Index:
         for text, ending in _wanted(mask):
             folders = [] if text == drawn_on else required
             namesakes = min((self.names.get((text, folder), []) for folder in (None, *folders)), key=len)
-            if found := [name for name in namesakes if _in_order(folders, name.folders)]:
+            may_share = not ending or _is_bare_word(ending)
+            found = [name for name in namesakes if _in_order(folders, name.folders) and (may_share or not name.shared)]
+            if found:
                 closest = min((name.shared, len(name.folders)) for name in found)
                 found = [name for name in found if (name.shared, len(name.folders)) == closest]
                 if len({name.folders if name.shared else name.scan for name in found}) > 1:

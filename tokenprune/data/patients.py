@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Groups', 'group_names', 'join', 'scan_groups']
 
-# %% ../../nbs/data/13_patients.ipynb #ec9721ef
+# %% ../../nbs/data/13_patients.ipynb #e86dd65a
 import os
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +22,20 @@ from .reading import Array, PathLike, check_path
 from .scans import File
 from .tables import Row, read_table
 
-# %% ../../nbs/data/13_patients.ipynb #d995798c
+# %% ../../nbs/data/13_patients.ipynb #6fc4bf4e
 Groups = Iterable[Hashable] | Tensor | PathLike
+
+
+def _plain_name(name: Any) -> Any:
+    name = name.tolist() if hasattr(name, "tolist") else name
+    return tuple(map(_plain_name, name)) if isinstance(name, list | tuple) else name
 
 
 def group_names(groups: Any) -> list[Hashable]:
     "`groups` as a list of plain values."
-    if isinstance(groups, str | os.PathLike) or not isinstance(groups, Iterable):
+    if isinstance(groups, str | os.PathLike | Mapping | set) or not isinstance(groups, Iterable):
         raise TypeError(f"groups must be a list with a name for each image, got {type(groups).__name__}")
-    names = [name.item() if hasattr(name, "item") else name for name in groups]
+    names = [_plain_name(name) for name in groups]
     for number, name in enumerate(names):
         if name is None or name != name or name == "":
             raise ValueError(f"groups must name the patient of every image, but number {number} is {name!r}")
@@ -44,7 +49,7 @@ def join(links: Sequence[Iterable[Hashable]]) -> Array:
     size, ends = len(links) + len(nodes), np.array(edges, int).reshape(-1, 2).T
     return connected_components(coo_array((np.ones(len(edges)), tuple(ends)), (size, size)), False)[1][: len(links)]
 
-# %% ../../nbs/data/13_patients.ipynb #11ef3c97
+# %% ../../nbs/data/13_patients.ipynb #0055a8a6
 def _from_rows(files: list[File], rows: dict[Path, Row]) -> list[Hashable]:
     rows, names = {path.resolve(): row for path, row in rows.items()}, list[Hashable]()
     for file in files:
@@ -57,11 +62,11 @@ def _from_rows(files: list[File], rows: dict[Path, Row]) -> list[Hashable]:
 
 
 def _patients(collection: Collection, files: list[File], groups: Groups | None) -> list[Hashable]:
-    "A name for each of `files`, or `None` where nothing gives one."
+    "A name for each of `files`, as the user gives it, or `None`."
     if groups is None:
         if any(row.group for row in collection.rows.values()):
             return _from_rows(files, collection.rows)
-        return [file.dicom and file.dicom.patient for file in files]
+        return [None] * len(files)
     if isinstance(groups, str) and groups == "folder":
         return [file.path.parents[max(0, len(collection.names[file.path].parts) - 2)] for file in files]
     if isinstance(groups, str | os.PathLike):
@@ -74,14 +79,18 @@ def _patients(collection: Collection, files: list[File], groups: Groups | None) 
         return [name for name, scan in zip(names, collection.scans, strict=True) for _ in scan.files]
     raise ValueError(f"groups must go one to a file, got {len(names)} groups for {len(files)} files")
 
-# %% ../../nbs/data/13_patients.ipynb #0cbc7ed0
+# %% ../../nbs/data/13_patients.ipynb #1d6dd977
 def scan_groups(collection: Collection, groups: Groups | None, pairs: Pairs | None) -> Array:
     "A group number for each scan of `collection`."
     scans = collection.scans
-    names = iter(_patients(collection, [file for scan in scans for file in scan.files], groups))
+    files = [file for scan in scans for file in scan.files]
+    given, headers = _patients(collection, files, groups), [file.dicom and file.dicom.patient for file in files]
+    anonymised = len(set(headers) - {None}) == 1 and None not in given
+    names = iter(zip(given, [None] * len(files) if anonymised else headers, strict=True))
     links: list[list[Hashable]] = []
     for scan in scans:
-        patients = {next(names) for _ in scan.files} - {None}
+        named = [next(names) for _ in scan.files]
+        patients = {(source, name) for pair in named for source, name in enumerate(pair) if name is not None}
         drawn = [mask.source.path for mask in (pairs or {}).get(scan, [])]
-        links.append([*(("patient", name) for name in patients), *(("mask", path) for path in drawn)])
+        links.append([*patients, *(("mask", path) for path in drawn)])
     return join(links)

@@ -18,8 +18,9 @@ from PIL import Image, ImageOps, ImageSequence, TiffImagePlugin
 from .geometry import Volume
 from .reading import PICTURE_FORMATS, WHOLE_SLIDE, Array, Refused, check_pixels
 
-# %% ../../nbs/data/03_pictures.ipynb #04ba77ff
+# %% ../../nbs/data/03_pictures.ipynb #7fdd66e6
 _SUBFILE_TYPE, _REDUCED = 254, 1  # a TIFF tag, and its bit for a smaller copy of another page
+_IMAGE_DEPTH = 32997
 LARGEST_TILED_SIDE = 8192  # above any radiograph
 
 
@@ -30,8 +31,23 @@ def _open(path: Path) -> Iterator[Image.Image]:
         yield image
 
 
+def _check_tiff(image: Any) -> None:
+    "Refuse the TIFF files that Pillow would read wrongly, with no error."
+    tags = image.tag_v2
+    description, bits = str(tags.get(TiffImagePlugin.IMAGEDESCRIPTION, "")), tags.get(TiffImagePlugin.BITSPERSAMPLE)
+    if description.startswith("Aperio"):
+        raise Refused(WHOLE_SLIDE)
+    in_one_page = re.search(r"^images=(\d+)", description, re.MULTILINE) and not image.is_animated
+    if tags.get(_IMAGE_DEPTH, 1) > 1 or (in_one_page and "images=1\n" not in description):
+        raise Refused("it keeps a whole stack in one TIFF page; save it with a page for each slice, or as NIfTI")
+    swapped = bits == (32,) and tags.prefix == b"MM" and tags.get(TiffImagePlugin.COMPRESSION, 1) != 1
+    if swapped or (bits == (8,) and tags.get(TiffImagePlugin.SAMPLEFORMAT) == (2,)):
+        raise Refused("Pillow misreads signed 8-bit and compressed big-endian 32-bit TIFF; save it as another kind")
+
+# %% ../../nbs/data/03_pictures.ipynb #fe3dca4e
 def _tiff_pages(image: Any) -> dict[int, tuple[int, int, str]]:
     "The width, height and mode of each page that is a slice."
+    _check_tiff(image)
     tiled, first = TiffImagePlugin.TILEWIDTH in image.tag_v2, {0: (*image.size, image.mode)}
     has_levels = len(np.ravel(image.tag_v2.get(TiffImagePlugin.SUBIFD, ()))) > 0
     if has_levels or (tiled and max(image.size) > LARGEST_TILED_SIDE):
@@ -43,7 +59,7 @@ def _tiff_pages(image: Any) -> dict[int, tuple[int, int, str]]:
             smaller.add(page.size)
         if not page.tag_v2.get(_SUBFILE_TYPE, 0) & _REDUCED:
             pages[number] = (*page.size, page.mode)
-    if len(smaller) > 1 or (smaller and tiled):
+    if len(smaller) > 1 or (smaller and (tiled or max(first[0][:2]) > LARGEST_TILED_SIDE / 2)):
         raise Refused(WHOLE_SLIDE)
     return pages or first
 
@@ -66,7 +82,7 @@ def count_pages(path: Path) -> int:
     with _open(path) as image:
         return len(_pages(image))
 
-# %% ../../nbs/data/03_pictures.ipynb #7187f90d
+# %% ../../nbs/data/03_pictures.ipynb #4585b499
 MOST_GREY_LABELS = 16
 
 
@@ -76,15 +92,17 @@ def _indices_are_labels(image: Any) -> bool:
     palette = np.reshape(image.getpalette() or [], (-1, 3))
     colours[: len(palette)] = palette
     used = colours[counts > 0]
-    black_is_not_zero = colours[0].any() and not colours[counts.argmax()].any()
+    indices = np.array(image)
+    border = np.concatenate([indices[0], indices[-1], indices[:, 0], indices[:, -1]])
+    black_is_not_zero = colours[0].any() and not colours[np.bincount(border).argmax()].any()
     return not black_is_not_zero and not (len(used) > MOST_GREY_LABELS and (used == used[:, :1]).all())
 
-# %% ../../nbs/data/03_pictures.ipynb #4f8b9f88
-def _page(image: Any, mask: bool) -> Array:
+# %% ../../nbs/data/03_pictures.ipynb #c8a0902f
+def _page(image: Any, mask: bool, labelled: bool) -> Array:
     "The current page, upright, as `(H, W, channels)`."
     cut_to_8_bits = image.mode in ("RGB", "RGBA") and re.search(r";16[BLN]", str(image.tile))
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith(("I", "F")) or (mask and image.mode == "P" and _indices_are_labels(image)):
+    if image.mode.startswith(("I", "F")) or (mask and image.mode == "P" and (labelled or _indices_are_labels(image))):
         return np.array(image)[..., None]
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     shown = image
@@ -99,14 +117,14 @@ def _page(image: Any, mask: bool) -> Array:
         return last if last.min() == 0 < last.max() else values
     return values
 
-# %% ../../nbs/data/03_pictures.ipynb #b93d0e1b
-def read_picture(path: Path, mask: bool) -> Volume:
-    "The pages of a picture file. As a `mask`, a palette gives its indices."
+# %% ../../nbs/data/03_pictures.ipynb #0bf112be
+def read_picture(path: Path, mask: bool, labelled: bool = False) -> Volume:
+    "The pages of a picture file. As a `mask`, a palette gives its indices; if it is `labelled`, without fail."
     with _open(path) as image:
         white_is_zero = getattr(image, "tag_v2", {}).get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
         pages = []
         for number in _pages(image):
             image.seek(number)
-            pages.append(_page(image, mask))
+            pages.append(_page(image, mask, labelled))
     values = np.stack(pages) if len(pages) > 1 else pages[0][None]
     return Volume(values[None], inverted=white_is_zero and values.dtype != np.uint8)  # Pillow inverts 8 bits itself

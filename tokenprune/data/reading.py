@@ -39,12 +39,13 @@ def check_path(path: PathLike) -> Path:
         raise MissingPath(f"no such file or folder: '{path}'")
     return found
 
-# %% ../../nbs/data/01_reading.ipynb #ca8da29d
+# %% ../../nbs/data/01_reading.ipynb #575f914d
 SUFFIX = re.compile(
     r"\.(?:(?P<picture>png|jpe?g|tiff?|bmp|gif|webp)|(?P<dicom>dcm|dicom|ima)|(?P<nifti>nii(?:\.gz)?)"
     r"|(?P<metaimage>mh[ad])|(?P<nrrd>nrrd|nhdr)|(?P<slide>svs|ndpi|mrxs|scn|bif|vsi|isyntax))$",
     re.IGNORECASE,
 )
+_OLD_DICOM_STARTS = tuple(bytes([8, 0, element, 0]) for element in (0, 5, 8, 0x16))  # first tags, with no preamble
 PICTURE_FORMATS = ["PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP"]
 
 
@@ -55,7 +56,8 @@ def file_format(path: Path) -> str | None:
     if not (path.is_file() and os.access(path, os.R_OK)):
         return named
     with path.open("rb") as file:
-        if file.read(132)[128:] == b"DICM":
+        start = file.read(132)
+        if start[128:] == b"DICM" or (not path.suffix and start.startswith(_OLD_DICOM_STARTS)):
             return "dicom"
         if named:
             return named
@@ -125,7 +127,7 @@ class _Silence:
 
 _silence = _Silence()
 
-# %% ../../nbs/data/01_reading.ipynb #56a55814
+# %% ../../nbs/data/01_reading.ipynb #ecfbf8e0
 @contextmanager
 def reading(path: Path, form: str | None) -> Iterator[None]:
     "Any failure inside becomes an error that names the file, whose format is `form`, and the cause."
@@ -141,7 +143,7 @@ def reading(path: Path, form: str | None) -> Iterator[None]:
     except Exception as error:
         cause = str(error).partition("\n")[0] or type(error).__name__
         if isinstance(error, UnidentifiedImageError):
-            cause = "it is damaged, or is not PNG, JPEG, TIFF, DICOM, NIfTI, MetaImage or NRRD"
+            cause = "it is damaged, or is no kind of PNG, JPEG, TIFF, DICOM, NIfTI, MetaImage or NRRD that we read"
         elif isinstance(error, Image.DecompressionBombError):  # Pillow's own limit, a little above ours
             cause = f"{_TOO_LARGE}; {_TILE_IT}"
         elif form in ("dicom", "metaimage", "nrrd") and not isinstance(error, Refused):

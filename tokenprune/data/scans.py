@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Window', 'File', 'Scan', 'group_series', 'one_scan', 'check_window', 'pixels_of', 'unit_range', 'read_image']
 
-# %% ../../nbs/data/07_scans.ipynb #814be419
+# %% ../../nbs/data/07_scans.ipynb #be5e0801
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,7 +49,7 @@ class File(NamedTuple):
         "`SCAN` for all that is read as one, and else what the file is, in words."
         return SCAN if self.dicom is None else self.dicom.kind
 
-# %% ../../nbs/data/07_scans.ipynb #d66281c9
+# %% ../../nbs/data/07_scans.ipynb #914b686c
 @dataclass(frozen=True, eq=False)
 class Scan:
     "What is read as one: a file, or the files of a DICOM series in the order of their slices."
@@ -88,9 +89,9 @@ class Scan:
                 if self.files[0].dicom is None:
                     describe_dicom(path)  # raises the error that was held back
                 return read_dicom([(file.path, file.dicom and file.dicom.place) for file in self.files], mask)
-            return read_picture(path, mask) if form == "picture" else read_volume(path, form)
+            return read_picture(path, mask, bool(labels)) if form == "picture" else read_volume(path, form)
 
-# %% ../../nbs/data/07_scans.ipynb #80acb07f
+# %% ../../nbs/data/07_scans.ipynb #de9b79a1
 def _as_series(files: list[File]) -> Iterator[Scan]:
     numbered = sorted(((file.dicom, file) for file in files if file.dicom), key=lambda pair: pair[0].number)
     order, geometry = arrange([header.place for header, _ in numbered])
@@ -104,7 +105,12 @@ def group_series(files: Iterable[File]) -> list[Scan]:
     "The scans that `files` make, each in the place of its first file."
     groups: dict[Hashable, list[File]] = defaultdict(list)
     for number, file in enumerate(files):
-        groups[(file.path.parent, file.dicom.volume) if file.dicom and file.dicom.volume else number].append(file)
+        if file.dicom is None or file.dicom.volume is None:
+            groups[number].append(file)
+            continue
+        keys = ((file.path.parent, file.dicom.volume, plane) for plane in count())
+        key = next(key for key in keys if key not in groups or file.dicom.is_parallel(groups[key][0].dicom))
+        groups[key].append(file)
     return [scan for group in groups.values() for scan in (_as_series(group) if group[1:] else [Scan((group[0],))])]
 
 # %% ../../nbs/data/07_scans.ipynb #a3722d8a
@@ -119,7 +125,7 @@ def one_scan(path: PathLike) -> Scan:
         raise ValueError(f"{path} is a directory, so it must hold one DICOM series, but it holds {len(scans)}")
     return scans[0]
 
-# %% ../../nbs/data/07_scans.ipynb #f00ca581
+# %% ../../nbs/data/07_scans.ipynb #69cf0600
 Window = tuple[float, float]  # a centre and a width
 
 
@@ -127,6 +133,7 @@ def check_window(window: Sequence[float] | None) -> Window | None:
     "`window` as two floats, if it is given."
     if window is None:
         return None
+    window = window.tolist() if hasattr(window, "tolist") else window
     if not isinstance(window, Sequence) or len(window) != 2:
         raise ValueError(f"window must be a centre and a width, such as (40, 400), got {window!r}")
     return check_number("the window's centre", window[0]), check_number("the window's width", window[1], 0, above=True)

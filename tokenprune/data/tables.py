@@ -14,7 +14,7 @@ import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
-# %% ../../nbs/data/10_tables.ipynb #b1725296
+# %% ../../nbs/data/10_tables.ipynb #225cea51
 COLUMNS = ("image", "mask", "group", "label")
 MAX_TABLE_BYTES = 2**28  # about two million rows
 
@@ -32,7 +32,10 @@ class Row:
 
     def class_number(self) -> int:
         if not (match := re.fullmatch(r"(\d+)([.,]0{1,2})?([eE]\+0+)?", self.label)):
-            raise ValueError(f"{self.where}: the label must be a whole class number from 0, got {self.label!r}")
+            raise ValueError(
+                f"{self.where}: the label must be a whole class number from 0, got {self.label!r}; "
+                "rename the column to leave it out"
+            )
         return int(match[1])
 
 

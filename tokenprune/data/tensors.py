@@ -18,13 +18,14 @@ from torch.utils.data import Dataset, IterableDataset, RandomSampler, SubsetRand
 
 from ..checks import check_finite
 
-# %% ../../nbs/data/15_tensors.ipynb #4d6a132f
+# %% ../../nbs/data/15_tensors.ipynb #4e51f82a
 def _pixel_values(item: Any, channels: int, may_be_one: bool) -> Tensor:
     "The images of one item as a batch. With `may_be_one`, the item may be a single image."
     x = item[0] if isinstance(item, tuple | list) and item else item
     x = x.get("pixel_values", x.get("image", x)) if isinstance(x, Mapping) else x
+    x = torch.from_numpy(x.copy()) if isinstance(x, np.ndarray) else x
     if isinstance(x, str | os.PathLike):
-        raise TypeError("paths must come in a list, such as sorted(folder.glob('*.png'))")
+        raise TypeError("paths must come in a plain list, such as sorted(folder.glob('*.png')), or in a CSV")
     if not isinstance(x, Tensor):
         expected = "a tensor, a tuple that starts with one, or a dict with 'image' or 'pixel_values'"
         raise TypeError(f"each image or batch must be {expected}, got {type(x).__name__}")
@@ -45,10 +46,19 @@ def _alike(tensors: Iterable[Tensor], shape: torch.Size) -> Iterator[Tensor]:
             raise ValueError(f"images must all have one size, got {tuple(shape)} and then {tuple(x.shape[1:])}")
         yield x
 
-# %% ../../nbs/data/15_tensors.ipynb #fb046324
+# %% ../../nbs/data/15_tensors.ipynb #96b89097
 def is_indexed(images: Any) -> bool:
     "Whether `images` is a `Dataset` that is read by index."
-    return isinstance(images, Dataset) and not isinstance(images, IterableDataset)
+    by_index_only = hasattr(images, "__getitem__") and hasattr(images, "__len__") and not isinstance(images, Iterable)
+    return by_index_only or (isinstance(images, Dataset) and not isinstance(images, IterableDataset))
+
+
+def _images_in(item: Any) -> list[Any]:
+    "`item` alone, unless it is a list of several images, such as the crops of one scan."
+    if not isinstance(item, list | tuple) or len(item) < 2:
+        return [item]
+    alike = len(item) > 2 and all(isinstance(each, Tensor) and each.shape == item[0].shape for each in item)
+    return list(item) if (alike and item[0].ndim == 3) or all(isinstance(each, Mapping) for each in item) else [item]
 
 
 def tensor_batches(images: Any, channels: int, rows: Sequence[int] | None = None) -> Iterator[Tensor]:
@@ -59,7 +69,7 @@ def tensor_batches(images: Any, channels: int, rows: Sequence[int] | None = None
         items = iter([images] if isinstance(images, Tensor | Mapping) else images)
     else:
         raise TypeError(f"images must be a tensor, a Dataset, an iterable or a path, got {type(images).__name__}")
-    checked = (_pixel_values(item, channels, not isinstance(images, Tensor)) for item in items)
+    checked = (_pixel_values(x, channels, not isinstance(images, Tensor)) for item in items for x in _images_in(item))
     for first in checked:
         if len(first):
             return _alike(chain([first], checked), first.shape[1:])
@@ -72,11 +82,11 @@ def shuffles(images: Any) -> bool:
     random = isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
     return random or bool(getattr(sampler, "shuffle", False))
 
-# %% ../../nbs/data/15_tensors.ipynb #206e7b54
+# %% ../../nbs/data/15_tensors.ipynb #c83404d2
 def check_masks(masks: Any) -> Tensor:
     if not isinstance(masks, Tensor | np.ndarray):
         raise TypeError(f"masks must be a tensor, or a path if the images are files too, got {type(masks).__name__}")
-    masks = torch.as_tensor(masks).detach()
+    masks = torch.as_tensor(np.ascontiguousarray(masks) if isinstance(masks, np.ndarray) else masks).detach()
     masks = masks[:, 0] if masks.ndim == 4 and masks.shape[1] == 1 else masks
     if masks.ndim != 3 or 0 in masks.shape[1:]:
         raise ValueError(f"masks must have shape (N, H, W) or (N, 1, H, W), got {tuple(masks.shape)}")

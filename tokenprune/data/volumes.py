@@ -26,7 +26,7 @@ class _Opened(NamedTuple):
     geometry: Geometry
     decode: Callable[[], Array]  # gives the values in that order, with any colour channels last
 
-# %% ../../nbs/data/06_volumes.ipynb #53fa75b4
+# %% ../../nbs/data/06_volumes.ipynb #835bd909
 def _open_nifti(path: Path) -> _Opened:
     image = medical("nibabel").load(path, mmap=False)
     sides: list[int] = [*map(int, image.shape), 1, 1]
@@ -37,7 +37,6 @@ def _open_nifti(path: Path) -> _Opened:
     geometry = Geometry(
         affine[:, _REVERSED],
         placed,
-        placeholder=np.array_equal(image.affine, np.eye(4)),
         slice_axis=None if named is None else 2 - named,
     )
 
@@ -49,7 +48,7 @@ def _open_nifti(path: Path) -> _Opened:
 
     return _Opened((math.prod(others), slices, rows, columns), geometry, decode)
 
-# %% ../../nbs/data/06_volumes.ipynb #9fecdbc7
+# %% ../../nbs/data/06_volumes.ipynb #dd81d051
 def _open_itk(path: Path, form: str) -> _Opened:
     itk = medical("SimpleITK")
     reader = itk.ImageFileReader()
@@ -59,7 +58,8 @@ def _open_itk(path: Path, form: str) -> _Opened:
     sides: list[int] = [*reader.GetSize(), 1]
     columns, rows, slices, *others = sides
     axes, components = reader.GetDimension(), reader.GetNumberOfComponents()
-    colour = components in (3, 4) and reader.GetPixelID() == itk.sitkVectorUInt8
+    from_slicer = reader.HasMetaDataKey("Segment0_ID")
+    colour = from_slicer or (components in (3, 4) and reader.GetPixelID() == itk.sitkVectorUInt8)
     affine = np.eye(4)
     if axes > 2:
         affine[:3, :3] = (np.reshape(reader.GetDirection(), (axes, axes)) * reader.GetSpacing())[:3, :3]
@@ -67,9 +67,12 @@ def _open_itk(path: Path, form: str) -> _Opened:
 
     def decode() -> Array:
         values = itk.GetArrayFromImage(reader.Execute())
-        return values[..., :3] if colour else np.moveaxis(values, -1, 0) if components > 1 else values
+        if components == 1 or from_slicer:
+            return values
+        return values[..., :3] if colour else np.moveaxis(values, -1, 0)
 
-    geometry = Geometry(affine[:, _REVERSED], axes > 2, placeholder=np.array_equal(affine, np.eye(4)))
+    placed = axes > 2 and (form != "nrrd" or reader.HasMetaDataKey("NRRD_space") or bool(affine[:3, 3].any()))
+    geometry = Geometry(affine[:, _REVERSED], placed, sparse=from_slicer)
     return _Opened((math.prod(others) * (1 if colour else components), slices, rows, columns), geometry, decode)
 
 # %% ../../nbs/data/06_volumes.ipynb #19ad4902
