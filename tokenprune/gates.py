@@ -67,7 +67,7 @@ class Cut(NamedTuple):
     score: Tensor
     selection: Selection | None  # left out where a plain top-k needed none
 
-# %% ../nbs/25_gates.ipynb #e8bf9b7f
+# %% ../nbs/25_gates.ipynb #01288d2f
 class Gate(nn.Module):
     "Passes on the prefix tokens and the patches that `scorer` values most, under one budget."
 
@@ -114,11 +114,11 @@ class Gate(nn.Module):
     def forward(self, stream: Stream, prefix: int, grid: tuple[int, int]) -> Cut:
         images, tokens = stream.x.shape[0], int(stream.x.shape[1])  # a tracer gives sizes as tensors
         patches, device = grid[0] * grid[1], stream.x.device
-        context = None
+        context = logits = None
         if isinstance(self.scorer, Scout):
-            score = self.scorer.judge(
-                context := self.scorer.context(self.scorer.projection(stream, prefix, grid), grid)
-            )
+            context = self.scorer.context(self.scorer.projection(stream, prefix, grid), grid)
+            logits = self.scorer.judge(context)
+            score = logits.sigmoid()
         else:
             score = self.scorer(stream, prefix, grid)
         score = score.float().nan_to_num(0.0)
@@ -138,7 +138,9 @@ class Gate(nn.Module):
             kept, dropped = order[None, : sum(lengths)], order[sum(lengths) :]
         else:
             first, k = torch.arange(images, device=device)[:, None] * tokens, self.count(patches, tokens - prefix)
-            order = (score if selection is None else selection.mask.float()).topk(tokens - prefix).indices + prefix
+            # Runtimes round a tiny probability to zero, so we rank by its logit.
+            rank = selection.mask.float() if selection is not None else score if logits is None else logits
+            order = rank.topk(tokens - prefix).indices + prefix
             kept = torch.cat([torch.arange(prefix, device=device) + first, order[:, :k] + first], dim=1)
             dropped = order[:, k:] + first
         size: Tensor | None

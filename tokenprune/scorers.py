@@ -36,7 +36,7 @@ class Projection(nn.Module):
     def forward(self, stream: Stream, prefix: int, grid: tuple[int, int]) -> Tensor:
         return F.linear(standardise(stream.x), self.weight)[:, prefix:] + _on_grid(self.offset, grid)
 
-# %% ../nbs/24_scorers.ipynb #fab0f410
+# %% ../nbs/24_scorers.ipynb #2245c191
 class Scout(nn.Module):
     "The probability that each patch matters, from early tokens."
 
@@ -54,11 +54,11 @@ class Scout(nn.Module):
         return torch.cat([own, near, F.gelu(self.far(near))], dim=1).flatten(2).transpose(1, 2)
 
     def judge(self, context: Tensor) -> Tensor:
-        "The probability, `(images, patches)`."
-        return self.out(context)[..., 0].float().sigmoid()
+        "The logit of the probability, `(images, patches)`."
+        return self.out(context)[..., 0].float()
 
     def forward(self, stream: Stream, prefix: int, grid: tuple[int, int]) -> Tensor:
-        return self.judge(self.context(self.projection(stream, prefix, grid), grid))
+        return self.judge(self.context(self.projection(stream, prefix, grid), grid)).sigmoid()
 
 # %% ../nbs/24_scorers.ipynb #b9cee631
 def neighbours(x: Tensor, grid: tuple[int, int]) -> Tensor:
