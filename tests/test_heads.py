@@ -41,7 +41,8 @@ KINDS = {
     "background last": ("multiclass", lambda z: torch.cat([z, z - 3, -z], -1)),
     "tumour and core": ("multilabel", lambda z: torch.cat([z, z], -1)),
     "organ and tumour": ("multilabel", lambda z: torch.cat([0 * z + 9, z], -1)),
-    "probabilities": ("regression", torch.sigmoid),
+    "probabilities": ("binary", lambda z: z.sigmoid().clamp(1e-6, 1)),
+    "softmax": ("multiclass", lambda z: torch.cat([-z, z], -1).softmax(-1)),
     "uptake": ("regression", lambda z: 900 + 50 * z),
     "a dip": ("regression", lambda z: torch.cat([3 - 0.01 * z, 0 * z + 500], -1)),
     "embedding": ("features", lambda z: z * torch.arange(4.0)),
@@ -73,7 +74,7 @@ def test_a_blind_model_gets_no_good_figure(kind, stated, logit):
     dense, ours = head(MODEL.forward_features(NEW)), head(blind.forward_features(NEW))
     assert report["output_error"] == pytest.approx(float(F.mse_loss(ours, dense).sqrt() / dense.std()), rel=1e-3)
     assert report.get("agreement", 0) < 0.99 and "lesion_recall" not in report
-    if kind in ("one sigmoid", "two classes", "tumour and core"):
+    if kind in ("one sigmoid", "two classes", "tumour and core", "probabilities", "softmax"):
         assert report["dense_ap"] > 0.8 and report["ap_kept"] < 0.1 and report["dice_with_dense"] == 0
     if stated and task in ("regression", "features"):
         assert not {"agreement", "dice_with_dense", "ap_kept"} & report.keys()
@@ -148,15 +149,29 @@ def test_a_closure_keeps_its_statistics_gradients_and_mode(call, brief_training)
     assert all(layer.training for layer in layers.modules()) and all(p.requires_grad for p in layers.parameters())
 
 
+@pytest.mark.parametrize("wrap", [lambda norm: norm, torch.jit.script], ids=["forward", "script"])
+def test_a_closure_that_goes_round_the_call_of_a_layer(wrap):
+    norm = wrap(nn.BatchNorm1d(65))
+    tp.score_heads(MODEL, SCANS[:8], head=lambda f: norm.forward(f.relu_()).mean((1, 2)))
+    assert norm.training and not norm.running_mean.any()
+
+
+def test_unchanged_decisions_that_never_vary_do_not_vouch_for_a_dead_model(logit):
+    options = {"head": lambda f: logit(f) - 99, "task": "binary"}
+    assert tp.evaluate(MODEL, MODEL, NEW, **options)["agreement"] == 1
+    assert "agreement" not in tp.evaluate(MODEL, blinded(), NEW, **options)
+
+
 @pytest.mark.parametrize("call", [name for name in CALLS if name != "evaluate"])
 @pytest.mark.parametrize(
     ("images", "message"),
     [
         (torch.arange(16.0).view(-1, 1, 1, 1).expand(-1, 3, 64, 64) / 16, "16 are blank"),
         (SCANS[:1] + 1e-3 * torch.randn(32, 3, 64, 64), "31 repeat another"),
+        (0.01 * torch.randn(16, 3, 64, 64) - 1, "16 are blank"),
         (64 * (SCANS + 1), "look unnormalised"),
     ],
-    ids=["blank", "repeated", "bytes"],
+    ids=["blank", "repeated", "noise", "bytes"],
 )
 def test_useless_calibration_images_are_refused(call, images, message):
     with pytest.raises(ValueError, match=message):
@@ -183,7 +198,7 @@ def test_the_report_counts_the_images_of_every_fit(brief_training, tmp_path):
         ({"task": "segmentation"}, "task must be one of"),
         ({"task": "binary"}, "needs a head="),
         ({"task": "multiclass", "head": nn.Linear(48, 1)}, "at least two outputs"),
-        ({"task": "binary", "head": lambda f: f[..., 0].sigmoid()[..., None]}, "needs logits"),
+        ({"head": lambda f: f[:, 0] / (torch.arange(len(f)) < 1)[:, None]}, "output must be finite"),
         ({"head": lambda f: F.dropout(f)}, "different answers"),
         ({"task": "regression", "head": lambda f: f[:, 0], "labels": [0] * 24}, "picks one class"),
     ],

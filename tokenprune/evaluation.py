@@ -51,7 +51,7 @@ class Report(dict[str, Any]):
         rows = "".join(f"<tr><th>{escape(name)}</th><td>{escape(value)}</td></tr>" for name, value in self.rows())
         return f"<table>{rows}</table>"
 
-# %% ../nbs/54_evaluation.ipynb #bc37b97a
+# %% ../nbs/54_evaluation.ipynb #f8ae6fd0
 def evaluate(
     model: nn.Module,  # the dense model
     fast: nn.Module,  # the pruned one
@@ -75,19 +75,19 @@ def evaluate(
         if labels is None and collection and any(row.label for row in collection.rows.values()):
             blank = torch.zeros(1, len(preprocess.mean), *preprocess.size)
             check_alike(dense, pruned, blank)
-            if (frozen := find_head(dense, head, task, blank)) and frozen.can_classify:
+            if (frozen := find_head(dense, head, task, blank, to_fit=False)) and frozen.can_classify:
                 labels = table_labels(collection)
         stream = batches(
             collection or images, preprocess, masks=masks, mask_labels=mask_labels, labels=labels, batch_size=batch_size
         )
         first = next(stream)
         check_alike(dense, pruned, first.x)
-        frozen = find_head(dense, head, task, first.x)
+        frozen = find_head(dense, head, task, first.x, to_fit=False)
         if labels is not None and not (frozen and frozen.can_classify):
             raise ValueError("labels need a classifier, or a head= that returns (images, classes) and picks one class")
         tally = Tally(dense, frozen, positive)
         if head is None and frozen is not None:  # each model answers with its own classifier
-            tally.pruned_head = find_head(pruned, None, None, first.x)
+            tally.pruned_head = find_head(pruned, None, None, first.x, to_fit=False)
             if tally.pruned_head is None or tally.pruned_head.width != frozen.width:
                 raise ValueError("model and fast have classifiers of different sizes; pass head=, or task='features'")
         for x, lesions, classes in tqdm(chain([first], stream), "evaluate", unit=" batches", disable=not progress):
@@ -107,7 +107,7 @@ def evaluate(
         )
     if pruned.notes.get("head"):
         report["faithful_for"] = "the head that it was fitted to, and that head only"
-    if (promise := pruned.promise) is not None:
+    if (promise := pruned.promise) is not None and list(x.shape[2:]) == pruned.notes["size"]:
         report["recall_promised"] = promise
     report["timed_on"] = hardware(x.device) | {"batch": len(x), "dtype": str(x.dtype).removeprefix("torch.")}
     return report

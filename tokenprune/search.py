@@ -220,7 +220,7 @@ def _search_with_recall(costs: Costs, trials: _Trials, target: float, scans: Ann
     fast.make_promise(recall)
     return fast, costs.measure(fast, batches=4), [row for row, _ in [tried[0], *tried]]
 
-# %% ../nbs/61_search.ipynb #da0d1d56
+# %% ../nbs/61_search.ipynb #22de1df2
 def compress(
     model: nn.Module,
     images: Images,  # unlabelled
@@ -241,6 +241,8 @@ def compress(
         calibration, scans = calibrate(model, images, head, task, recall, masks, groups, mask_labels)
         if target == 1:
             return calibration.finished(calibration.teacher)
+        if len(calibration) < 2:
+            raise ValueError("compress needs at least 2 images, so that one can be held back; got 1")
         costs = Costs(model, calibration, batch_size)
         if (
             costs.estimate(costs.fastest) * target > 0.8

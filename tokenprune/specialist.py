@@ -124,7 +124,7 @@ def _read_state(path: Path, identity: str) -> dict[str, Tensor]:
         )
     return load_file(path)
 
-# %% ../nbs/62_specialist.ipynb #c4debf51
+# %% ../nbs/62_specialist.ipynb #180f55b5
 def distill(
     fast: nn.Module,  # the pruned model
     model: nn.Module,  # the dense one
@@ -212,7 +212,7 @@ def distill(
         after = error_of(trained)
         trained = everything.finished(trained if after < before else given, fitted=after < before)
     trained.notes["distill"] = {
-        "minutes": minutes,
+        "minutes": float(minutes),
         "steps": steps,
         "error_before": before,
         "error_after": min(before, after),
