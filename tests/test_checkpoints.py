@@ -129,7 +129,7 @@ def test_json_that_no_checkpoint_has(text, message, tmp_path):
     [
         (lambda plan: plan.update(format_version=3), "format version 3"),
         (lambda plan: plan["dense"].update(heads=[10**6] * 6), "heads should be at most 1,024"),
-        (lambda plan: plan["notes"].update(size=[10**5] * 2), "size should be at most 16,384"),
+        (lambda plan: plan["notes"].update(size=[1e12] * 2), "size should be at most 8,192"),
         (lambda plan: plan["host"]["options"].update(img_size=[10**5] * 2), "img_size should be at most"),
         (lambda plan: plan.update(blocks=[{"kind": "Identity"}] * 10**5), "number of blocks"),
         (lambda plan: plan["norm"].update(kind="Sequential", layers={n: nested(0) for n in range(10**5)}), "of layers"),

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import tokenprune as tp
 from tests.families import make, tensors
+from tests.files import noise, picture
 
 pytestmark = pytest.mark.usefixtures("brief_training")
 
@@ -59,6 +60,20 @@ def test_timm_gives_each_weight_the_rate_and_decay_that_it_had(name):
     assert len(shared) > 30 and {path: fast[path] for path in shared} == {path: dense[path] for path in shared}
 
 
+def test_an_adapted_model_is_evaluated_and_embedded_as_itself_but_not_cut(flop_clock, tmp_path):
+    model, x = make("vit")
+    fast = tp.remove_heads(model, {0: [0]})
+    quantised = torch.ao.quantization.quantize_dynamic(fast, {nn.Linear})
+    assert 0 < tp.evaluate(fast, quantised, x)["output_error"] < 0.2
+    fast.blocks[1].attn.proj = adapter = Adapter(fast.blocks[1].attn.proj)
+    with pytest.raises(ValueError, match="merge or undo"):
+        tp.remove_heads(fast, {1: [0]})
+    tp.embed(fast, image := picture(tmp_path / "a.png", noise()), tmp_path / "out", progress=False)
+    adapter.calls = 99  # a setting that no weight shows, as LoRA's scale is
+    with pytest.raises(ValueError, match="another model"):
+        tp.embed(fast, image, tmp_path / "out", progress=False)
+
+
 def test_layer_decay_on_a_transformers_model():
     fast, _ = pruned("hf-dinov2-classifier")
     groups = timm.optim.create_optimizer_v2(fast, "adamw", weight_decay=0.05, layer_decay=0.5).param_groups
@@ -77,6 +92,15 @@ def test_onnx_by_tracing(name, tmp_path):
     for batch in (x[:1], x[3:]):
         outputs = [torch.from_numpy(out) for out in session.run(None, {"x": batch.numpy()})]
         assert_close(outputs, tensors(fast(batch)), atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_onnx_ranks_patches_that_all_have_a_tiny_probability(tmp_path):
+    fast, x = pruned("dinov2")
+    fast.gates["1"].scorer.out.bias -= 50
+    torch.onnx.export(fast, (x,), tmp_path / "fast.onnx", input_names=["x"], dynamo=False)
+    (output,) = onnxruntime.InferenceSession(tmp_path / "fast.onnx").run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(output), fast(x), atol=1e-4, rtol=1e-4)
 
 
 def test_a_budget_for_each_image_refuses_to_be_traced():

@@ -101,6 +101,15 @@ def test_random_weights_in_the_backbone_are_refused(published):
             tp.prunable(load(published))
 
 
+@pytest.mark.parametrize("change", [{"image_size": 48}, {"num_channels": 1}], ids=str)
+def test_a_stem_drawn_at_random_is_refused_until_it_is_trained(published, change):
+    model = hf.ViTModel.from_pretrained(published, ignore_mismatched_sizes=True, **change)
+    with pytest.raises(ValueError, match="lack embeddings"):
+        tp.prunable(model)
+    model.load_state_dict(hf.ViTModel(model.config).state_dict())
+    assert len(tp.prunable(model).blocks) == 4
+
+
 @pytest.mark.parametrize("absolute", [False, True])
 def test_no_path_goes_into_a_checkpoint(published, absolute, tmp_path, monkeypatch):
     model = hf.ViTModel.from_pretrained(tmp_path / published if absolute else published)
@@ -115,6 +124,7 @@ def test_no_path_goes_into_a_checkpoint(published, absolute, tmp_path, monkeypat
         {"size": {"height": 48, "width": 40}},
         {"size": {"shortest_edge": 48}, "do_center_crop": True, "crop_size": {"height": 48, "width": 48}},
         {"size": 32, "do_rescale": False, "image_mean": [100, 110, 120], "image_std": [50, 50, 60]},
+        {"size": 40, "crop_size": 32, "image_mean": 0.0},
         {"size": 32, "rescale_factor": 1 / 127.5, "do_normalize": False},
     ],
     ids=str,

@@ -157,6 +157,14 @@ def test_a_promise_lapses_with_any_change_to_a_weight_under_it(weight, lapses, b
     assert ("recall_promised" not in tp.evaluate(model, fast, SCANS[:2])) == lapses
 
 
+def test_a_promise_lapses_with_other_pixels_or_a_hook(brief_training):
+    fast = tp.prune_tokens(tiny_vit(), SCANS, recall=0.8, masks=MASKS)
+    assert tp.prunable(fast, preprocess=fast.preprocess).promise == 0.8
+    assert tp.prunable(fast, preprocess=tp.Preprocess((64, 64), (0.9,) * 3, (0.1,) * 3)).promise is None
+    with fast.patch_embed.register_forward_hook(lambda layer, inputs, output: -output):
+        assert fast.promise is None
+
+
 def test_the_patients_that_set_the_threshold_do_not_decide_the_outcome(flop_clock, monkeypatch):
     """Their lesions are moved to where the gate does not look, which slows the model. It is still returned."""
     model, set_aside = tiny_vit(embed_dim=96, depth=12), search.set_aside

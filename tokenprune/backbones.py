@@ -108,13 +108,15 @@ def per_channel(values: Any, channels: int) -> tuple[float, ...]:
     values = [float(v) for v in (values if isinstance(values, list | tuple) else [values])]
     return tuple(values if len(values) == channels else [sum(values) / len(values)] * channels)
 
-# %% ../nbs/22_backbones.ipynb #bc7ef3e0
+# %% ../nbs/22_backbones.ipynb #0dbf73f4
 class Timm(Backbone):
     "timm's plain and rotary vision transformers."
 
     def paths(self, model: Any) -> tuple[str, str | None]:
         if type(model) not in _TIMM.values():
-            raise TypeError(f"expected one of timm's {', '.join(_TIMM)}, or a transformers ViT")
+            raise TypeError(
+                f"expected one of timm's {', '.join(_TIMM)}, or a transformers ViT, with any adapters merged"
+            )
         if type(model.patch_embed) is not PatchEmbed:
             raise TypeError(f"its stem is a {type(model.patch_embed).__name__}, not a patch embedding")
         if getattr(model, "rope", None) is not None and type(model.rope) not in ROTARY:
@@ -129,7 +131,7 @@ class Timm(Backbone):
 
     def geometry(self, host: Any) -> tuple[int, tuple[int, int], tuple[int, int]]:
         embed = host.patch_embed
-        return embed.proj.in_channels, to_2tuple(embed.img_size), to_2tuple(embed.patch_size)
+        return embed.proj.weight.shape[1], to_2tuple(embed.img_size), to_2tuple(embed.patch_size)
 
     def preprocess(self, host: Any) -> Preprocess:
         channels, size, _ = self.geometry(host)

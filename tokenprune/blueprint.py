@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['describe_layer', 'build_layer', 'all_tensors', 'describe', 'build']
 
-# %% ../nbs/50_blueprint.ipynb #1fc3d777
+# %% ../nbs/50_blueprint.ipynb #84989df1
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -21,11 +21,11 @@ from .gates import Gate
 from .kernels import Patches
 from .layers import Activation, Attention, Block, EmptyLinear, Mlp, Scale, linear
 from .model import BACKBONES, PrunedViT
-from .published import is_public
+from .published import is_public, was_downloaded
 from .scorers import ClassAttention, Projection, Scout, Spread
 from .translate import translate_norm
 
-# %% ../nbs/50_blueprint.ipynb #a7837854
+# %% ../nbs/50_blueprint.ipynb #df51ed46
 def _linear(in_features: int, out_features: int, bias: bool) -> nn.Linear:
     return linear(torch.empty(out_features, in_features), torch.empty(out_features) if bias else None)
 
@@ -64,7 +64,7 @@ def describe_layer(layer: nn.Module) -> dict[str, Any]:
         layer = Activation.like(layer)
     kind = _VARIANTS.get(type(layer), type(layer).__name__)
     if type(layer) not in (*_CLASSES, *_VARIANTS):
-        raise TypeError(f"a checkpoint cannot hold a {kind}")
+        raise TypeError(f"a checkpoint cannot hold a {type(layer).__module__}.{kind}")
     values = {name: getattr(layer, name) for name in _arguments(kind) if hasattr(layer, name)}
     values |= {"bias": values["bias"] is not None} if "bias" in values else {}
     return {"kind": kind} | {k: describe_layer(v) if isinstance(v, nn.Module) else v for k, v in values.items()}
@@ -95,14 +95,11 @@ def all_tensors(model: nn.Module) -> dict[str, Tensor]:
     "Parameters and buffers by name, with those that a state dict leaves out."
     return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
 
-# %% ../nbs/50_blueprint.ipynb #81303e11
+# %% ../nbs/50_blueprint.ipynb #e295d049
 def describe(model: PrunedViT) -> dict[str, Any]:
     "The blueprint of `model`."
-    try:
-        preprocess = asdict(model.preprocess)
-    except ValueError:
-        preprocess = None
-    source = model.dense["source"]
+    source = model.dense["source"]  # from format 1, this may be a path
+    public = was_downloaded(source) if model.library == "transformers" else is_public(source)
     return {
         "library": model.library,
         "host": model.backbone.describe(model.host),
@@ -111,10 +108,10 @@ def describe(model: PrunedViT) -> dict[str, Any]:
         "norm": describe_layer(model.norm),
         "gates": {block: describe_layer(gate) for block, gate in model.gates.items()},
         "readout": [describe_layer(layer) for layer in model.readout],
-        "dense": model.dense | {"source": source if is_public(source) else ""},
+        "dense": model.dense | {"source": source if public else ""},
         "notes": model.notes,
         "promise": model.promise,
-        "preprocess": preprocess,
+        "preprocess": asdict(model.preprocess) if model.knows_preprocess else None,
     }
 
 # %% ../nbs/50_blueprint.ipynb #53723933

@@ -7,7 +7,7 @@ __all__ = ['FORMAT_VERSION', 'WEIGHTS', 'MODEL', 'HEADS', 'EVAL', 'MARK', 'MAX_J
            'MAX_LAYERS', 'MAX_SIDE', 'MAX_NUMBER', 'head_config', 'is_ours', 'check_destination', 'save', 'locate',
            'load']
 
-# %% ../nbs/51_checkpoint.ipynb #c4f3e94f
+# %% ../nbs/51_checkpoint.ipynb #376cf94a
 import json
 import math
 import os
@@ -25,7 +25,7 @@ from torch import nn
 from .blueprint import all_tensors, build, describe
 from .checks import check_count
 from .data.reading import PathLike, check_path
-from .model import PrunedViT, agree, as_pruned, count_parameters, evaluating, probe_image
+from .model import PrunedViT, agree, as_pruned, count_parameters, evaluating, probe_image, refuse_hooks
 from .storage import digest, write_tensors, write_whole
 
 # %% ../nbs/51_checkpoint.ipynb #76220675
@@ -88,7 +88,7 @@ def _commit(staging: Path, folder: Path) -> None:
     finally:
         _roll_back(folder)
 
-# %% ../nbs/51_checkpoint.ipynb #d4da6949
+# %% ../nbs/51_checkpoint.ipynb #010366aa
 def _rebuildable(model: PrunedViT) -> dict[str, Any]:
     "The blueprint as JSON would give it back, once it is seen to give the same model."
     try:
@@ -100,9 +100,7 @@ def _rebuildable(model: PrunedViT) -> dict[str, Any]:
         raise TypeError(f"this model has a layer that could not be rebuilt without its code: {error}") from error
     pairs = [(ours, theirs)] if isinstance(ours, torch.Tensor) else zip(ours[:], theirs[:], strict=True)
     if not all(agree(a, b) for a, b in pairs if isinstance(a, torch.Tensor)):
-        raise TypeError(
-            "this model would not load as it is: it has hooks, layers of its own or weights that are not finite"
-        )
+        raise TypeError("this model would not load as it is: it has layers of its own or weights that are not finite")
     return plan
 
 
@@ -117,6 +115,7 @@ def save(fast: nn.Module, folder: PathLike, *, report: Mapping[str, Any] | None 
     if not isinstance(report, Mapping | None):
         raise TypeError(f"report must come from evaluate, or be a dict, got {type(report).__name__}")
     folder, model = check_destination(folder), as_pruned(fast)
+    refuse_hooks(model, [name for name, _ in model.named_children()])
     dense, pruned = model.dense["parameters"], count_parameters(model)
     summary = {"parameters": {"dense": dense, "pruned": pruned, "saved": dense - pruned}}
     summary |= {} if report is None else {"report": json.loads(json.dumps(dict(report), default=_plain))}
@@ -144,12 +143,12 @@ def locate(folder: PathLike, name: str) -> Path:
             return path
     raise ValueError(f"{folder} is not a whole tokenprune checkpoint: it has no {name}")
 
-# %% ../nbs/51_checkpoint.ipynb #a8d7d19b
+# %% ../nbs/51_checkpoint.ipynb #459d142f
 MAX_JSON_BYTES, MAX_NESTING = 2**23, 32
 MAX_COUNT, MAX_LAYERS = 1024, 2**15  # blocks in a model or heads in a block, and layers in all
-MAX_SIDE = 2**14  # of an input image, in pixels
+MAX_SIDE = 2**13  # of an input image, in pixels
 MAX_NUMBER = 2**20  # any other size: a width, or a number of classes
-_COUNTS = ("heads", "num_hidden_layers", "num_heads", "num_attention_heads", "prefix")
+_COUNTS = ("heads", "num_hidden_layers", "num_heads", "num_attention_heads", "prefix", "head_dim", "padding")
 _SIDES = ("size", "img_size", "image_size", "input_size", "grid")
 _LIMITS = dict.fromkeys(_COUNTS, MAX_COUNT) | dict.fromkeys(_SIDES, MAX_SIDE) | {"parameters": math.inf}
 
@@ -158,7 +157,9 @@ def _check_sizes(value: Any, name: str = "", depth: int = 0) -> int:
     "Refuse a blueprint, or its part called `name`, that no real model has. Returns the number of its layers."
     if depth > MAX_NESTING:
         raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")
-    if isinstance(value, int) and abs(value) > (limit := _LIMITS.get(name, MAX_NUMBER)):
+    if isinstance(value, (int, float) if name in _LIMITS else int) and abs(value) > (
+        limit := _LIMITS.get(name, MAX_NUMBER)
+    ):
         raise ValueError(f"{name} should be at most {limit:,}, but is {value:,}")
     if not isinstance(value, list | dict):
         return 0

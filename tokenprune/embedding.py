@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FILES_PER_SHARD', 'BYTES_PER_SHARD', 'embed']
 
-# %% ../nbs/70_embedding.ipynb #65c0a5f1
+# %% ../nbs/70_embedding.ipynb #95bba929
 import os
 import sys
 from collections import deque
@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .checks import check_count
+from .checks import check_count, has_hooks
 from .data.collection import Collection
 from .data.preprocess import Preprocess
 from .data.reading import PathLike
@@ -31,7 +31,7 @@ from .model import PrunedViT, as_pruned, evaluating
 from .shards import Entry, Shards, latest
 from .storage import digest, fingerprint
 
-# %% ../nbs/70_embedding.ipynb #a0499a95
+# %% ../nbs/70_embedding.ipynb #d70ecb34
 def _tensors_in(value: Any) -> Iterator[Tensor]:
     "The tensors of an entry of a state dict, which for a quantised layer is a tuple."
     if isinstance(value, Tensor):
@@ -41,13 +41,24 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
             yield from _tensors_in(item)
 
 
+def _settings_of(layer: nn.Module) -> list[Any]:
+    "What a layer's weights leave out. Of another library's layer, such as an adapter, that is each plain attribute."
+    settings: list[Any] = [layer.extra_repr(), has_hooks(layer)]
+    if type(layer).__module__.partition(".")[0] not in ("torch", "timm", "transformers", "tokenprune"):
+        for name, value in sorted(vars(layer).items()):
+            values = list(value.values()) if isinstance(value, dict) else [value]
+            if name != "training" and all(isinstance(each, int | float | str) for each in values):
+                settings.append([name, values])
+    return settings
+
+
 def _identity(model: PrunedViT, patches: bool) -> str:
     gates = [
         [gate.keep, gate.epsilon, gate.threshold, gate.coverage, gate.solver, gate.merge]
         for gate in model.gates.values()
         if isinstance(gate, Gate)
     ]
-    layers = [f"{name} {type(layer).__name__} {layer.extra_repr()}" for name, layer in model.named_modules()]
+    layers = [[name, type(layer).__name__, *_settings_of(layer)] for name, layer in model.named_modules()]
     settings = [model.backbone.describe(model.host), layers, gates, asdict(model.preprocess), patches]
     return fingerprint(_tensors_in((*model.state_dict().values(), *model.buffers())), settings)
 

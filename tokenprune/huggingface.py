@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CLASSES', 'OLDEST', 'Relay', 'check_version', 'Transformers']
 
-# %% ../nbs/23_huggingface.ipynb #04207f29
+# %% ../nbs/23_huggingface.ipynb #33d249ba
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from .backbones import Backbone, Trunk, per_channel
 from .data.preprocess import Preprocess
 from .layers import Block
-from .published import looks_untrained, origin, processor_recipe, random_layers, was_downloaded, was_loaded
+from .published import looks_untrained, origin, processor_recipe, random_weights, was_downloaded, was_loaded
 
 # %% ../nbs/23_huggingface.ipynb #558d881a
 class _Family(NamedTuple):
@@ -88,7 +88,7 @@ def check_version() -> None:
             "run pip install -U transformers"
         )
 
-# %% ../nbs/23_huggingface.ipynb #beb78f15
+# %% ../nbs/23_huggingface.ipynb #8216abfc
 class Transformers(Backbone):
     "The vision transformers of the transformers library."
 
@@ -105,11 +105,11 @@ class Transformers(Backbone):
         return f"{tower}.{family.blocks}".lstrip("."), family.norm and f"{tower}.{family.norm}".lstrip(".")
 
     def split(self, model: Any) -> tuple[nn.Module, list[Block], nn.Module]:
-        untrained = random_layers(model)
+        untrained = random_weights(model)
         if unusable := [name for name in untrained if not name.startswith(_OPTIONAL)]:
             raise ValueError(
                 f"the weights that this {type(model).__name__} was loaded from lack {unusable[0]}, so transformers "
-                f"filled {len(unusable)} layer(s) at random; load it with the class that it was saved from"
+                f"drew {len(unusable)} tensor(s) at random; load it with the class and the sizes that it was saved with"
             )
         host: Any
         host, blocks, norm = super().split(model)

@@ -6,7 +6,7 @@
 __all__ = ['BACKBONES', 'Part', 'Trace', 'assemble', 'PrunedViT', 'count_parameters', 'probe_image', 'agree', 'library_of',
            'evaluating', 'refuse_hooks', 'prunable', 'as_pruned']
 
-# %% ../nbs/26_model.ipynb #d555bb1c
+# %% ../nbs/26_model.ipynb #d61bd813
 import copy
 import re
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .backbones import Backbone, Timm
-from .checks import has_hooks
+from .checks import check_number, has_hooks
 from .data.preprocess import Preprocess
 from .gates import Cut, Gate, take
 from .huggingface import Transformers
@@ -54,7 +54,7 @@ def assemble(parts: Sequence[Part], values: Sequence[Tensor], shape: Sequence[in
         out.index_copy_(0, part.rows, value.to(out.dtype))
     return out.reshape(shape[0], shape[1], out.shape[-1])
 
-# %% ../nbs/26_model.ipynb #3631eed3
+# %% ../nbs/26_model.ipynb #274b8d64
 class PrunedViT(nn.Module):
     "A drop-in for a vision transformer, with fewer tokens, heads or blocks. Made by `prunable`."
 
@@ -103,11 +103,16 @@ class PrunedViT(nn.Module):
         return self.dense["prefix"]
 
     @property
-    def preprocess(self) -> Preprocess:
-        "How image files are resized and normalised for this model."
+    def knows_preprocess(self) -> bool:
+        "Whether its preprocessing was stated, or can be looked up."
         if self.recipe is None:
             self.recipe = self.backbone.preprocess(self.host) or False
-        if not self.recipe:
+        return bool(self.recipe)
+
+    @property
+    def preprocess(self) -> Preprocess:
+        "How image files are resized and normalised for this model."
+        if not (self.knows_preprocess and self.recipe):
             raise ValueError(
                 "found no image processor for this model, so its normalisation is unknown; pass tensors, or "
                 "say it with tp.prunable(model, preprocess=tp.Preprocess(size, mean, std))"
@@ -121,11 +126,13 @@ class PrunedViT(nn.Module):
         deciding = nn.ModuleList([*list(self.blocks)[:last_gate], self.gates])
         weights = [weight for name, weight in self.host.named_parameters() if name.startswith(stem)]
         thresholds = {block: getattr(gate, "threshold", None) for block, gate in self.gates.items()}
-        return fingerprint([*weights, *deciding.parameters()], thresholds)
+        layers = [layer for name, layer in self.host.named_modules() if name.startswith(stem)]
+        hooked = any(map(has_hooks, [*layers, *deciding.modules()]))
+        return fingerprint([*weights, *deciding.parameters()], [thresholds, hooked])
 
     def make_promise(self, recall: float) -> None:
         "Record that the gate, as it and the layers before it now are, keeps `recall` of the lesion pixels."
-        self.sealed = float(recall), self._seal()
+        self.sealed = check_number("recall", recall, 0, 1), self._seal()
 
     @property
     def promise(self) -> float | None:
@@ -342,7 +349,7 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
         for module, training in modes:
             module.training = training
 
-# %% ../nbs/26_model.ipynb #5b111736
+# %% ../nbs/26_model.ipynb #e6cb9fe0
 def refuse_hooks(model: nn.Module, replaced: Sequence[str] = ()) -> None:
     "Refuse hooks on `model` itself and on, in or around the layers named in `replaced`. Our passes would skip them."
     for name, module in model.named_modules():
@@ -350,10 +357,18 @@ def refuse_hooks(model: nn.Module, replaced: Sequence[str] = ()) -> None:
         if (affected or not name) and has_hooks(module):
             raise ValueError(
                 f"{f'the layer {name}' if name else 'the model'} has a forward hook or a replaced forward, which "
-                "tokenprune would skip; remove it, and register it again on the result"
+                "tokenprune would lose; remove it, and register it again on the result"
             )
 
-# %% ../nbs/26_model.ipynb #3f46916b
+# %% ../nbs/26_model.ipynb #2c4d67cb
+def _refuse_adapters(model: PrunedViT) -> None:
+    "Fits cut and refit the blocks' weights, which they cannot do through a wrapper."
+    for block in model.live_blocks().values():
+        for layer in (block.attn.qkv, block.attn.proj, block.mlp.fc1, block.mlp.up, block.mlp.fc2):
+            if layer is not None and not isinstance(layer, nn.Linear):
+                raise ValueError("this model's blocks hold adapters or quantised layers; merge or undo those first")
+
+# %% ../nbs/26_model.ipynb #f5ecac76
 def _translate(model: nn.Module) -> PrunedViT:
     library = library_of(model)
     refuse_hooks(model, [path for path in BACKBONES[library].paths(model) if path])
@@ -380,12 +395,15 @@ def prunable(model: nn.Module, *, preprocess: Preprocess | None = None) -> Prune
         raise TypeError(f"model must be a vision transformer from timm or transformers, got {type(model).__name__}")
     if isinstance(model, PrunedViT):
         refuse_hooks(model, ["blocks", "norm", "gates", "readout"])
+        _refuse_adapters(model)
     try:
         with torch.inference_mode(False), torch.no_grad():
             new = copy.deepcopy(model).eval() if isinstance(model, PrunedViT) else _translate(model)
     except TypeError as error:
         raise TypeError(f"{type(model).__name__} is not a supported vision transformer: {error}") from error
     if preprocess is not None:
+        if new.sealed and new.knows_preprocess and preprocess != new.preprocess:
+            new.sealed = None  # the promise was for other pixels
         new.recipe, new.notes["size"] = preprocess, list(preprocess.size)
     return new
 
