@@ -160,6 +160,11 @@ def test_unchanged_decisions_that_never_vary_do_not_vouch_for_a_dead_model(logit
     options = {"head": lambda f: logit(f) - 99, "task": "binary"}
     assert tp.evaluate(MODEL, MODEL, NEW, **options)["agreement"] == 1
     assert "agreement" not in tp.evaluate(MODEL, blinded(), NEW, **options)
+    constant = tp.evaluate(MODEL, MODEL, NEW, head=lambda f: 0 * logit(f), task="binary", masks=NEW_MASKS)
+    assert not {"agreement", "ap_kept", "output_error"} & constant.keys()
+    assert "agreement" not in tp.evaluate(
+        MODEL, blinded(), NEW[:1], head=lambda f: f[:, 0, :2] + torch.tensor([99, 999])
+    )
 
 
 @pytest.mark.parametrize("call", [name for name in CALLS if name != "evaluate"])

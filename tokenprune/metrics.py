@@ -90,7 +90,7 @@ def _dice(dense: Tensor, pruned: Tensor) -> Tensor:
     dense, pruned = dense.flatten(1), pruned.flatten(1)
     return 2 * ((dense == pruned) & (dense > 0)).sum(1) / ((dense > 0).sum(1) + (pruned > 0).sum(1))
 
-# %% ../nbs/53_metrics.ipynb #0dc3b773
+# %% ../nbs/53_metrics.ipynb #66ccaee2
 class _Decisions:
     def __init__(self, objective: Objective) -> None:
         self.objective, self.columns = objective, _Columns()
@@ -122,7 +122,8 @@ class _Decisions:
     def against_masks(self, truth: Tensor, sick: Tensor) -> dict[str, Any]:
         "`truth` says which patches are lesion, and `sick` which images have any lesion pixel."
         found: dict[str, Any] = {}
-        if "score" in self.columns and truth.any() and not truth[sick].all():
+        ranks = "score" in self.columns and len(self.columns["score"][sick, 0].unique()) > 1
+        if ranks and truth.any() and not truth[sick].all():
             dense, pruned = (precision_by_weight(each, truth[sick]) for each in self.columns["score"][sick].unbind(1))
             every = torch.ones(int(sick.sum()))
             found = {"dense_ap": float(dense(every)), "ap": float(pruned(every))}
@@ -142,15 +143,16 @@ class _Decisions:
             found["dense_f1"], found["f1"] = (f1(guess, labels, classes) for guess in guesses.T)
         return found
 
-# %% ../nbs/53_metrics.ipynb #88dea665
+# %% ../nbs/53_metrics.ipynb #8d7d06a0
 LARGE_ERROR = 0.5
 PLAUSIBLE = 0.9  # of the best reading's dense AP
 
 
-def _least_flattering(readings: list[_Decisions], errors: dict[str, float]) -> dict[str, Any]:
+def _least_flattering(readings: list[_Decisions], errors: dict[str, float], several: bool) -> dict[str, Any]:
+    "The figures against the dense model, for a head that has one output or `several`."
     figures = {each.objective.name: each.against_dense() for each in readings if each.varies}
     agreements = {name: found["agreement"] for name, found in figures.items()}
-    if errors:
+    if errors and (figures or not several or "worst_output_error" in errors):
         error = errors["output_error"] if figures else max(errors.values())
         agreements["regression"] = max(0.0, 1 - error**2)
     if not agreements:
@@ -168,7 +170,7 @@ def _least_flattering_ap(figures: list[dict[str, Any]]) -> dict[str, Any]:
 
     return min(plausible, key=flattery, default={})
 
-# %% ../nbs/53_metrics.ipynb #4f2d3233
+# %% ../nbs/53_metrics.ipynb #c7549516
 class Tally:
     "Compares a pruned model's features with the `dense` model's. A patch is lesion if more than `positive` of it is."
 
@@ -230,8 +232,8 @@ class Tally:
         columns, readings, errors = self.columns, self.readings, self._errors(head)
         found: dict[str, Any] = {"task": head.task or "not given"} | errors
         if head.task is None:
-            found |= _least_flattering(readings, errors)
-        elif readings[0].varies or max(errors.values(), default=0) < LARGE_ERROR:
+            found |= _least_flattering(readings, errors, head.width > 1)
+        elif readings[0].varies or max(errors.values(), default=math.inf) < LARGE_ERROR:
             found |= readings[0].against_dense()
         if "area" in columns:
             truth, sick = columns["truth"], columns["area"] > 0
