@@ -15,6 +15,7 @@ test: .venv/ready  ## run every notebook, and the tests
 lint: .venv/ready
 	"$(BIN)/ruff" check .
 	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-cache
 
 export: .venv/ready  ## write the package from the notebooks
 	"$(BIN)/nbdev-export"

@@ -4,13 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tokenprune.calibration import Calibration
-from tokenprune.gates import Gate
-from tokenprune.layers import Stream
-from tokenprune.lesions import importance
-from tokenprune.model import PrunedViT
-from tokenprune.repair import Ridge, held_back
-from tokenprune.tokens import default_block, fitted, with_gates
+from tokenprune.fit.calibration import Calibration, default_block
+from tokenprune.fit.saliency import saliency
+from tokenprune.levers.tokens import fitted, with_gates
+from tokenprune.theory.ridge import Ridge, held_back
+from tokenprune.vit.gates import Gate
+from tokenprune.vit.layers import Stream
+from tokenprune.vit.model import PrunedViT
 
 
 class Random(nn.Module):
@@ -46,5 +46,5 @@ def with_score(calibration: Calibration, scorer: nn.Module, keep: float, matters
 
 def truncation(calibration: Calibration, depth: int) -> PrunedViT:
     """The first `depth` blocks, then one linear map, fitted to the head's answers where there is a head."""
-    matters = importance(calibration, default_block(calibration))
+    matters = saliency(calibration, default_block(calibration))
     return fitted(calibration, with_gates(calibration, {}, depth), matters)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenprune.batches import batches
+from tokenprune.data.batches import batches
 from tokenprune.data.preprocess import Preprocess
 
 CALIBRATION = 256

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.testing import assert_close
 
 import tokenprune as tp
-from tokenprune.problem import eigen
 from tokenprune.samples import phantoms, tiny_vit
+from tokenprune.theory.problem import eigen
 
 FUNCTIONALS = (tp.energy, tp.coding_rate, tp.rankme)
 

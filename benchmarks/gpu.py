@@ -24,7 +24,7 @@ from benchmarks.plain_loop import plain_loop, rankme_of
 from benchmarks.results import FOLDER, Results
 from benchmarks.tome import ToMe
 from tokenprune.samples import phantoms
-from tokenprune.timing import count_flops, race, ratio
+from tokenprune.search.timing import count_flops, race, ratio
 
 Row = dict[str, Any]
 Shape = tuple[str, int, int]  # the width of the ViT, the size of an image, and the batch

@@ -15,18 +15,18 @@ from benchmarks.baselines import Brightness, Centre, Random, truncation, with_sc
 from benchmarks.results import Results
 from benchmarks.study import Study, study
 from benchmarks.tome import ToMe
-from tokenprune.calibration import Calibration
-from tokenprune.lesions import importance
-from tokenprune.recall import Annotated, fit_recall_gate, set_aside
-from tokenprune.scorers import ClassAttention
-from tokenprune.tokens import default_block, fit_tokens
+from tokenprune.fit.calibration import Calibration, default_block
+from tokenprune.fit.recall import Annotated, fit_recall_gate, set_aside
+from tokenprune.fit.saliency import saliency
+from tokenprune.levers.tokens import fit_tokens
+from tokenprune.vit.scorers import ClassAttention
 
 Method = Callable[[int], nn.Module]  # from a fold to its model
 
 
 def _methods(s: Study) -> dict[str, Method]:
     free, headed = partial(s.calibration, head=False), partial(s.calibration, head=True)
-    matters = cache(lambda fold: importance(free(fold), 3))
+    matters = cache(lambda fold: saliency(free(fold), 3))
 
     def scored(make: Callable[[Calibration], nn.Module]) -> Method:
         return lambda fold: with_score(c := free(fold), make(c), 0.25, matters(fold))

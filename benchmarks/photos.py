@@ -17,7 +17,7 @@ from benchmarks.results import Results
 from benchmarks.study import Study, study
 from benchmarks.tome import ToMe
 from tokenprune.kernels import quick_products
-from tokenprune.tokens import fit_tokens
+from tokenprune.levers.tokens import fit_tokens
 
 
 def _torch_pruning_scores(s: Study, taylor: bool) -> torch.Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tokenprune.gumbel import gumbel_sigmoid, threshold_mask
+from tokenprune.theory.gumbel import gumbel_sigmoid, threshold_mask
 
 # Singular values `(..., m)` of the kept rows of Y, and Y's dense shape, to a coverage `(...)`.
 Spectral = Callable[[Tensor, int, int], Tensor]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import tokenprune as tp
+from tokenprune.search.timing import hardware
 from tokenprune.storage import write_whole
-from tokenprune.timing import hardware
 
 FOLDER = Path(__file__).parents[1] / "nbs/runs/results"
 

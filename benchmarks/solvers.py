@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.plain_loop import Spectral, coding_rate_of, coverage_lost, exhaustive_greedy, plain_loop, rankme_of
-from tokenprune.coverage import Coverage, coding_rate, rankme
-from tokenprune.pruner import ConstrainedPruner
-from tokenprune.select import select_tokens
+from tokenprune.theory.coverage import Coverage, coding_rate, rankme
+from tokenprune.theory.pruner import ConstrainedPruner
+from tokenprune.theory.select import select_tokens
 
 T = TypeVar("T")
 FUNCTIONALS: dict[str, tuple[Coverage, Spectral]] = {

@@ -15,9 +15,9 @@ from torch import nn
 import tokenprune as tp
 from benchmarks.results import Results
 from benchmarks.study import study
+from tokenprune.levers.tokens import fit_tokens
 from tokenprune.samples import phantoms
-from tokenprune.timing import count_flops, race, ratio
-from tokenprune.tokens import fit_tokens
+from tokenprune.search.timing import count_flops, race, ratio
 
 CPU = torch.device("cpu")
 CASES = [

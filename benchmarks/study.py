@@ -15,15 +15,15 @@ from torch import Tensor, nn
 
 import tokenprune as tp
 from benchmarks import datasets
-from tokenprune.calibration import Calibration
-from tokenprune.head import FrozenHead
+from tokenprune.fit.calibration import Calibration
+from tokenprune.fit.head import FrozenHead
+from tokenprune.fit.recall import lesion_by_patch
 from tokenprune.kernels import quick_products
-from tokenprune.layers import linear
-from tokenprune.metrics import Tally
-from tokenprune.recall import lesion_by_patch
+from tokenprune.levers.tokens import shared_blocks
+from tokenprune.search.timing import count_flops, race, ratio
 from tokenprune.storage import fingerprint, write_tensors
-from tokenprune.timing import count_flops, race, ratio
-from tokenprune.tokens import shared_blocks
+from tokenprune.tools.metrics import Tally
+from tokenprune.vit.layers import linear
 
 DINOV2, DEIT = "vit_small_patch14_dinov2.lvd142m", "deit_small_patch16_224.fb_in1k"
 CACHE = Path(__file__).parents[1] / ".cache/features"

@@ -20,15 +20,15 @@ from benchmarks.datasets import image_files
 from benchmarks.results import Results
 from benchmarks.study import DINOV2, study
 from tokenprune.kernels import quick_products
-from tokenprune.timing import race, ratio
-from tokenprune.tokens import fit_tokens
+from tokenprune.levers.tokens import fit_tokens
+from tokenprune.search.timing import race, ratio
 
 PEAK = "; print(next(line.split()[1] for line in open('/proc/self/status') if line.startswith('VmHWM')))"
 FIT = (
-    "import sys, tokenprune as tp, tokenprune.hub as hub;"
+    "import sys, tokenprune as tp, tokenprune.vit.hub as hub;"
     f"tp.prune_tokens(hub.open_model({DINOV2!r}, (224, 224)), sys.argv[1], keep=0.25)"
 )
-COMMAND = "from tokenprune.cli import main; assert main() == 0"
+COMMAND = "from tokenprune.tools.cli import main; assert main() == 0"
 
 
 def _fill(folder: Path, jpegs: list[Path], count: int, dicom: bool = False) -> Path:

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tokenprune.gates import take
-from tokenprune.layers import Stream, add_branch
-from tokenprune.model import prunable
+from tokenprune.vit.gates import take
+from tokenprune.vit.layers import Stream, add_branch
+from tokenprune.vit.model import prunable
 
 
 def match(keys: Tensor, r: int, prefix: int) -> Tensor:

@@ -12,7 +12,6 @@ from skimage import data
 from torch import Tensor
 
 import tokenprune as tp
-from tokenprune.batches import sample
 
 OUT = Path("demo-output")
 
@@ -34,7 +33,7 @@ def shipped_images(preprocess: tp.Preprocess) -> tuple[Tensor, Tensor]:
 
 def own_images(folder: str, preprocess: tp.Preprocess) -> tuple[Tensor, Tensor]:
     """Up to 128 of the user's images to fit on, and up to 16 others to test on."""
-    x = sample(folder, preprocess, 144)
+    x = tp.sample(folder, preprocess, 144)
     held = min(16, len(x) // 4)
     if not held:
         raise ValueError(f"the demo needs at least 4 images, and {folder} holds {len(x)}")

@@ -8,32 +8,37 @@ website:
         contents:
           [runs/00_method.ipynb, runs/01_solvers.ipynb, runs/02_lesions.ipynb, runs/03_photographs.ipynb,
            runs/04_targets.ipynb, runs/05_speed.ipynb, runs/06_gpu.ipynb]
-      - section: 1. Mathematics
+      - section: 1. Theory
         contents:
-          [01_coverage.ipynb, 02_gumbel.ipynb, 03a_problem.ipynb, 03b_select.ipynb, 04_pruner.ipynb,
-           05_subspace.ipynb, 06_guarantee.ipynb]
-      - section: 2. Scans and batches
+          [theory/01_coverage.ipynb, theory/02_gumbel.ipynb, theory/03_problem.ipynb, theory/04_select.ipynb,
+           theory/05_pruner.ipynb, theory/06_subspace.ipynb, theory/07_guarantee.ipynb, theory/08_ridge.ipynb]
+      - section: 2. Scans
         contents:
-          [00_checks.ipynb, data/01_reading.ipynb, data/02_geometry.ipynb, data/03_pictures.ipynb,
-           data/04_dicom_headers.ipynb, data/05_dicom.ipynb, data/06_volumes.ipynb, data/07_scans.ipynb,
-           data/08_alignment.ipynb, data/09_masks.ipynb, data/10_tables.ipynb, data/11_collection.ipynb,
-           data/12_pairing.ipynb, data/13_patients.ipynb, data/14_preprocess.ipynb, data/15_tensors.ipynb,
-           12_batches.ipynb, 13_storage.ipynb, 14_kernels.ipynb]
-      - section: 3. Backbones
+          [data/01_reading.ipynb, data/02_geometry.ipynb, data/03_pictures.ipynb, data/04_dicom_headers.ipynb,
+           data/05_dicom.ipynb, data/06_volumes.ipynb, data/07_scans.ipynb, data/08_alignment.ipynb,
+           data/09_masks.ipynb, data/10_tables.ipynb, data/11_collection.ipynb, data/12_pairing.ipynb,
+           data/13_patients.ipynb, data/14_preprocess.ipynb, data/15_tensors.ipynb, data/16_batches.ipynb]
+      - section: 3. The transformer
         contents:
-          [20_layers.ipynb, 21_translate.ipynb, 22_backbones.ipynb, 22b_published.ipynb, 23_huggingface.ipynb, 24_scorers.ipynb,
-           25_gates.ipynb, 26_model.ipynb, 27_samples.ipynb, 28_hub.ipynb]
-      - section: 4. Tokens
+          [vit/01_layers.ipynb, vit/02_translate.ipynb, vit/03_surgery.ipynb, vit/04_backbones.ipynb,
+           vit/05_published.ipynb, vit/06_huggingface.ipynb, vit/07_scorers.ipynb, vit/08_gates.ipynb,
+           vit/09_model.ipynb, vit/10_hub.ipynb]
+      - section: 4. Fitting
         contents:
-          [29a_head.ipynb, 29b_objectives.ipynb, 29c_screening.ipynb, 30_calibration.ipynb, 31_repair.ipynb,
-           32_lesions.ipynb, 33_readout.ipynb, 34_recall.ipynb, 35_tokens.ipynb]
-      - section: 5. Heads, width and depth
-        contents: [40_heads.ipynb, 41_restore.ipynb, 42_importance.ipynb, 43_width.ipynb, 44_depth.ipynb]
-      - section: 6. Checkpoints and evidence
+          [fit/01_head.ipynb, fit/02_objectives.ipynb, fit/03_screening.ipynb, fit/04_calibration.ipynb,
+           fit/05_saliency.ipynb, fit/06_readout.ipynb, fit/07_recall.ipynb, fit/08_restore.ipynb,
+           fit/09_sensitivity.ipynb]
+      - section: 5. Levers
         contents:
-          [50_blueprint.ipynb, 51_checkpoint.ipynb, 52_timing.ipynb, 53_metrics.ipynb, 54_evaluation.ipynb, 55_plots.ipynb]
-      - section: 7. A speed target
-        contents: [60_costs.ipynb, 61_search.ipynb, 62_specialist.ipynb]
-      - section: 8. Collections and commands
-        contents: [69_shards.ipynb, 70_embedding.ipynb, 71_cli.ipynb, 72_main.ipynb]
+          [levers/01_tokens.ipynb, levers/02_heads.ipynb, levers/03_width.ipynb, levers/04_depth.ipynb]
+      - section: 6. A speed target
+        contents:
+          [search/01_timing.ipynb, search/02_costs.ipynb, search/03_compression.ipynb, search/04_distillation.ipynb]
+      - section: 7. Tools
+        contents:
+          [tools/01_blueprint.ipynb, tools/02_checkpoint.ipynb, tools/03_metrics.ipynb, tools/04_evaluation.ipynb,
+           tools/05_plots.ipynb, tools/06_shards.ipynb, tools/07_embedding.ipynb, tools/08_cli.ipynb]
+      - section: Shared pieces
+        contents:
+          [00_checks.ipynb, 01_storage.ipynb, 02_kernels.ipynb, 03_samples.ipynb, 81_main.ipynb]
       - 80_reference.ipynb

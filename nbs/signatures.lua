@@ -5,11 +5,12 @@ end
 
 -- nbdev spells out every type alias and module path in a signature. Write them as the source does.
 local short = {
-  { "torch%.nn%.modules%.%w+%.", "nn." }, { "collections%.abc%.", "" }, { "tokenprune%.%w+%.", "" },
+  { "torch%.nn%.modules%.%w+%.", "nn." }, { "collections%.abc%.", "" }, { "tokenprune%.[%l_.]+%.", "" },
   { "__main__%.", "" }, { "typing%.", "" }, { "pathlib%.", "" }, { "matplotlib%.figure%.", "" },
   { "torch%._C%.", "torch." }, { "torch%.Tensor", "Tensor" }, { "str | os%.PathLike%[str%]", "PathLike" },
-  { "Tensor | PathLike | Iterable%[Any%]", "Images" }, { "Callable%[%[Tensor%], Tensor%]", "Head" },
-  { "Tensor | PathLike | Sequence%[Sequence%[PathLike%]%]", "Masks" }, { "Sequence%[Hashable%] | Tensor", "Groups" },
+  { "Tensor | PathLike | Iterable%[Any%] | [%w.]*Dataset%[Any%] | Collection", "Images" }, { "Callable%[%[Tensor%], Tensor%]", "Head" },
+  { "Tensor | PathLike | dict%[Scan, list%[Mask%]%]", "Masks" }, { "Iterable%[Hashable%] | Tensor | PathLike", "Groups" },
+  { "numpy%.ndarray%[tuple%[Any, %.%.%.%], numpy%.dtype%[Any%]%]", "Array" },
   { "Callable%[%.%.%., Tensor%]", "Coverage" }, { "Mapping%[Any, Iterable%[int%]%]", "Plan" },
 }
 

@@ -1,8 +1,10 @@
 import pytest
 import torch
 
-from tokenprune import costs, evaluation, lesions, timing
-from tokenprune.repair import descend
+from tokenprune.fit import saliency
+from tokenprune.search import costs, timing
+from tokenprune.theory.ridge import descend
+from tokenprune.tools import evaluation
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -19,7 +21,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def brief_training(monkeypatch):
     """A scout needs its full training only where a test checks what it finds."""
-    monkeypatch.setattr(lesions, "descend", lambda module, loss, _, *a, **k: descend(module, loss, 8, *a, **k))
+    monkeypatch.setattr(saliency, "descend", lambda module, loss, _, *a, **k: descend(module, loss, 8, *a, **k))
 
 
 @pytest.fixture

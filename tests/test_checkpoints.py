@@ -16,8 +16,8 @@ from torch.testing import assert_close
 import tokenprune as tp
 from tests.families import make, tensors
 from tokenprune import storage
-from tokenprune.checkpoint import HEADS, MODEL, WEIGHTS
 from tokenprune.samples import phantoms, tiny_vit
+from tokenprune.tools.checkpoint import HEADS, MODEL, WEIGHTS
 
 SCANS, _ = phantoms(8)
 OLD, NEW = tp.remove_heads(tiny_vit(), {0: [0]}), tp.remove_heads(tiny_vit(), {1: [1, 2]})

@@ -13,8 +13,8 @@ from pydicom.data import get_testdata_file
 
 import tokenprune as tp
 from tests.families import make
-from tokenprune.cli import main
 from tokenprune.samples import phantoms, tiny_vit
+from tokenprune.tools.cli import main
 
 COMMAND = [sys.executable, "-m", "tokenprune"]
 
@@ -45,7 +45,7 @@ def contents(folder):
 
 def test_help_does_not_import_torch():
     script = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules));"
-    script += "import tokenprune.cli as c; c.main()"
+    script += "import tokenprune.tools.cli as c; c.main()"
     out = subprocess.run([sys.executable, "-c", script, "embed", "--help"], capture_output=True, text=True, check=True)
     assert "--patches" in out.stdout and out.stdout.endswith("False\n")
 

@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 import tokenprune as tp
 from tests.families import make, tensors
-from tokenprune import layers
-from tokenprune.gates import Gate
-from tokenprune.scorers import Projection, Scout
+from tokenprune.vit import layers
+from tokenprune.vit.gates import Gate
+from tokenprune.vit.scorers import Projection, Scout
 
 
 def pruned(name):

@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 import tokenprune as tp
 from tests.files import noise, picture, slice_file, volume
-from tokenprune import embedding
 from tokenprune.samples import tiny_vit
+from tokenprune.tools import embedding
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 MODEL = tp.prunable(tiny_vit(depth=1)).requires_grad_(False)

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import tokenprune as tp
 from tests.families import FAMILIES, features, make, tensors
-from tokenprune.calibration import Calibration
-from tokenprune.width import narrowed
+from tokenprune.fit.calibration import Calibration
+from tokenprune.levers.width import narrowed
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
@@ -186,7 +186,7 @@ def test_other_architectures_are_refused_by_name(build):
 @torch.no_grad()
 def test_pretrained(name, tmp_path):
     from examples.demo import shipped_images
-    from tokenprune.hub import open_model
+    from tokenprune.vit.hub import open_model
 
     model = open_model(name)
     preprocess = tp.prunable(model).preprocess

@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from tests.files import dataset, dicom, nifti, picture
 from tokenprune import read_image, read_mask
-from tokenprune.batches import batches, sample
+from tokenprune.data.batches import batches, sample
 from tokenprune.data.collection import Collection
 from tokenprune.data.preprocess import Preprocess, lesion_share
 from tokenprune.data.scans import Scan, one_scan

@@ -15,7 +15,7 @@ from skimage import data
 
 import tokenprune as tp
 from tests.files import dicom, made, noise, picture, slice_file, volume
-from tokenprune.batches import batches, find_masks, sample
+from tokenprune.data.batches import batches, find_masks, sample
 from tokenprune.data.collection import Collection
 from tokenprune.data.masks import Verdict, verdict
 from tokenprune.data.patients import scan_groups

@@ -30,7 +30,7 @@ from tests.files import (
     slice_file,
     volume,
 )
-from tokenprune.batches import batches, sample
+from tokenprune.data.batches import batches, sample
 from tokenprune.data.scans import Scan, one_scan
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import tokenprune as tp
 from tests.families import make
-from tokenprune.objectives import objective_for
+from tokenprune.fit.objectives import objective_for
 from tokenprune.samples import phantoms, tiny_vit
 
 pytestmark = pytest.mark.usefixtures("flop_clock")

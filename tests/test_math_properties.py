@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from mcr2.primitives.coding_rate import R
 from reptrix.rankme import get_rank
 
-from tokenprune.coverage import coding_rate, energy, rankme
-from tokenprune.gumbel import gumbel_sigmoid
-from tokenprune.pruner import ConstrainedPruner
-from tokenprune.select import select_by_score, select_tokens
-from tokenprune.subspace import fit_subspace
+from tokenprune.theory.coverage import coding_rate, energy, rankme
+from tokenprune.theory.gumbel import gumbel_sigmoid
+from tokenprune.theory.pruner import ConstrainedPruner
+from tokenprune.theory.select import select_by_score, select_tokens
+from tokenprune.theory.subspace import fit_subspace
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=25)
 functionals = pytest.mark.parametrize("fn", [energy, coding_rate, rankme])

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import tokenprune as tp
 from tests.families import TEXT, WIDE, make, tensors
-from tokenprune.hub import open_model
-from tokenprune.huggingface import OLDEST
+from tokenprune.vit.hub import open_model
+from tokenprune.vit.huggingface import OLDEST
 
 
 def doubled(module, inputs, output):

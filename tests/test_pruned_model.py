@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import tokenprune as tp
 from tests.families import make
-from tokenprune import search, timing
-from tokenprune.guarantee import recall_threshold
 from tokenprune.samples import phantoms, tiny_vit
-from tokenprune.timing import caller, count_flops
+from tokenprune.search import compression, timing
+from tokenprune.search.timing import caller, count_flops
+from tokenprune.theory.guarantee import recall_threshold
 
 quick = settings(max_examples=15, deadline=None, derandomize=True, database=None)
 SCANS, MASKS = phantoms(32)
@@ -167,7 +167,7 @@ def test_a_promise_lapses_with_other_pixels_or_a_hook(brief_training):
 
 def test_the_patients_that_set_the_threshold_do_not_decide_the_outcome(flop_clock, monkeypatch):
     """Their lesions are moved to where the gate does not look, which slows the model. It is still returned."""
-    model, set_aside = tiny_vit(embed_dim=96, depth=12), search.set_aside
+    model, set_aside = tiny_vit(embed_dim=96, depth=12), compression.set_aside
 
     def mislead(scans, recall):
         aside = set_aside(scans, recall)
@@ -178,7 +178,7 @@ def test_the_patients_that_set_the_threshold_do_not_decide_the_outcome(flop_cloc
         tp.compress(model, SCANS, speedup=13, recall=0.8, masks=MASKS, progress=False).notes["compress"]["speedup"]
         >= 13
     )
-    monkeypatch.setattr(search, "set_aside", mislead)
+    monkeypatch.setattr(compression, "set_aside", mislead)
     with pytest.warns(UserWarning, match="short of speedup=13"):
         slow = tp.compress(model, SCANS, speedup=13, recall=0.8, masks=MASKS, progress=False)
     assert slow.promise == 0.8 and slow.notes["compress"]["speedup"] < 13

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import tokenprune as tp
-from tokenprune.importance import Branch, damped
-from tokenprune.repair import Ridge
+from tokenprune.fit.sensitivity import Branch, damped
 from tokenprune.samples import phantoms, tiny_vit
+from tokenprune.theory.ridge import Ridge
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=25)
 

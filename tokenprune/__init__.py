@@ -5,33 +5,34 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/80_reference.ipynb #fcf5fb75
+# %% ../nbs/80_reference.ipynb #f37ffc74
 from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
 
 _PUBLIC = {
-    "coverage": "rankme coding_rate energy",
-    "gumbel": "gumbel_sigmoid threshold_mask",
-    "select": "select_tokens Selection",
-    "pruner": "ConstrainedPruner PrunerResult",
-    "subspace": "fit_subspace Subspace",
+    "theory.coverage": "rankme coding_rate energy",
+    "theory.gumbel": "gumbel_sigmoid threshold_mask",
+    "theory.select": "select_tokens Selection",
+    "theory.pruner": "ConstrainedPruner PrunerResult",
+    "theory.subspace": "fit_subspace Subspace",
     "data.scans": "read_image",
+    "data.batches": "sample",
     "data.masks": "read_mask",
     "data.preprocess": "Preprocess",
-    "model": "prunable PrunedViT",
-    "tokens": "prune_tokens",
-    "heads": "mask_heads remove_heads",
-    "importance": "score_heads",
-    "width": "prune_heads",
-    "depth": "prune_blocks",
-    "search": "compress",
-    "specialist": "distill",
-    "evaluation": "evaluate Report",
-    "checkpoint": "save load",
-    "plots": "show_kept plot_budgets plot_heads",
-    "embedding": "embed",
+    "vit.model": "prunable PrunedViT",
+    "levers.tokens": "prune_tokens",
+    "levers.heads": "mask_heads remove_heads",
+    "fit.sensitivity": "score_heads",
+    "levers.width": "prune_heads",
+    "levers.depth": "prune_blocks",
+    "search.compression": "compress",
+    "search.distillation": "distill",
+    "tools.evaluation": "evaluate Report",
+    "tools.checkpoint": "save load",
+    "tools.plots": "show_kept plot_budgets plot_heads",
+    "tools.embedding": "embed",
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
 
