@@ -22,7 +22,7 @@ from tokenprune.kernels import quick_products
 from tokenprune.levers.tokens import shared_blocks
 from tokenprune.search.timing import count_flops, race, ratio
 from tokenprune.storage import fingerprint, write_tensors
-from tokenprune.tools.metrics import Tally
+from tokenprune.tools.tally import Tally
 from tokenprune.vit.layers import linear
 
 DINOV2, DEIT = "vit_small_patch14_dinov2.lvd142m", "deit_small_patch16_224.fb_in1k"

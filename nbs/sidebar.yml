@@ -16,8 +16,9 @@ website:
         contents:
           [data/01_reading.ipynb, data/02_geometry.ipynb, data/03_pictures.ipynb, data/04_dicom_headers.ipynb,
            data/05_dicom.ipynb, data/06_volumes.ipynb, data/07_scans.ipynb, data/08_alignment.ipynb,
-           data/09_masks.ipynb, data/10_tables.ipynb, data/11_collection.ipynb, data/12_pairing.ipynb,
-           data/13_patients.ipynb, data/14_preprocess.ipynb, data/15_tensors.ipynb, data/16_batches.ipynb]
+           data/09_label_maps.ipynb, data/10_masks.ipynb, data/11_tables.ipynb, data/12_collection.ipynb,
+           data/13_pairing.ipynb, data/14_patients.ipynb, data/15_preprocess.ipynb, data/16_tensors.ipynb,
+           data/17_batches.ipynb]
       - section: 3. The transformer
         contents:
           [vit/01_layers.ipynb, vit/02_translate.ipynb, vit/03_surgery.ipynb, vit/04_backbones.ipynb,
@@ -36,8 +37,9 @@ website:
           [search/01_timing.ipynb, search/02_costs.ipynb, search/03_compression.ipynb, search/04_distillation.ipynb]
       - section: 7. Tools
         contents:
-          [tools/01_blueprint.ipynb, tools/02_checkpoint.ipynb, tools/03_metrics.ipynb, tools/04_evaluation.ipynb,
-           tools/05_plots.ipynb, tools/06_shards.ipynb, tools/07_embedding.ipynb, tools/08_cli.ipynb]
+          [tools/01_blueprint.ipynb, tools/02_checkpoint.ipynb, tools/03_metrics.ipynb, tools/04_tally.ipynb,
+           tools/05_evaluation.ipynb, tools/06_plots.ipynb, tools/07_shards.ipynb, tools/08_embedding.ipynb,
+           tools/09_cli.ipynb]
       - section: Shared pieces
         contents:
           [00_checks.ipynb, 01_storage.ipynb, 02_kernels.ipynb, 03_samples.ipynb, 81_main.ipynb]

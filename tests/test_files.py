@@ -424,6 +424,12 @@ def test_hundreds_of_labels_are_not_taken_for_blur():
     assert np.array_equal(read_mask(picture("a.png", values)), values > 0)
 
 
+def test_numbered_points_are_not_taken_for_noise():
+    values = np.zeros((20, 20), np.uint8)
+    values[::2, ::2] = np.arange(1, 101).reshape(10, 10)
+    assert np.array_equal(read_mask(picture("a.png", values)), values > 0)
+
+
 def test_blank_full_and_backgroundless_masks():
     for mode in ["L", "P", "RGB", "RGBA"]:
         assert not read_mask(picture("a.png", np.zeros((4, 4), np.uint8), mode)).any()

@@ -17,7 +17,7 @@ import tokenprune as tp
 from tests.files import dicom, made, noise, picture, slice_file, volume
 from tokenprune.data.batches import batches, find_masks, sample
 from tokenprune.data.collection import Collection
-from tokenprune.data.masks import Verdict, verdict
+from tokenprune.data.label_maps import Verdict, verdict
 from tokenprune.data.patients import scan_groups
 from tokenprune.samples import phantoms, tiny_vit
 
