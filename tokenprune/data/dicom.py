@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['between', 'read_dicom', 'count_dicom', 'read_segmentation']
 
-# %% ../../nbs/data/05_dicom.ipynb #917ec49b
+# %% ../../nbs/data/05_dicom.ipynb #2ab18ac3
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ from tokenprune.data.dicom_headers import (
     place_of,
 )
 from .geometry import Geometry, Volume
-from .reading import Array, Refused, check_pixels, medical, reading
+from .reading import Array, Refused, check_pixels, import_medical, reading
 
 # %% ../../nbs/data/05_dicom.ipynb #fe781f32
 def between(values: Array, low: float, high: float) -> Array:
@@ -78,7 +78,7 @@ def _without_padding(values: Array, stored: Array, header: Any) -> Array:
     ends = np.array([limit for limit in limits if isinstance(limit, int)]).astype(stored.dtype)  # restores the sign
     return np.where((stored >= ends.min()) & (stored <= ends.max()), np.float32("nan"), values)
 
-# %% ../../nbs/data/05_dicom.ipynb #06547b20
+# %% ../../nbs/data/05_dicom.ipynb #ca88353d
 def _checked(path: Path) -> Any:
     "The header of a file whose pixels may be decoded."
     header = open_dicom(path)
@@ -91,14 +91,14 @@ def _checked(path: Path) -> Any:
 def _decode(header: Any) -> Array:
     "The stored values, `(frames, rows, columns, channels)`. Colour arrives as RGB."
     try:
-        stored = medical("pydicom.pixels").pixel_array(header, allow_excess_frames=False)
+        stored = import_medical("pydicom.pixels").pixel_array(header, allow_excess_frames=False)
     except (ValueError, RuntimeError, StopIteration):
         syntax = header.file_meta.TransferSyntaxUID
         name = syntax.name if syntax.keyword else "a private encoding"
         raise Refused(f"its pixel data ({name}) is cut short or damaged, or no installed decoder reads it") from None
     return stored.reshape(-1, header.Rows, header.Columns, header.SamplesPerPixel)
 
-# %% ../../nbs/data/05_dicom.ipynb #bbf6ca47
+# %% ../../nbs/data/05_dicom.ipynb #0ec08635
 def _frame(stored: Array, header: Any, number: int, mask: bool) -> tuple[Array, Array | None]:
     "A frame in its own units, and as it is shown, if the file says."
     if mask or (header.SamplesPerPixel > 1 and stored.dtype == np.uint8):
@@ -106,7 +106,7 @@ def _frame(stored: Array, header: Any, number: int, mask: bool) -> tuple[Array, 
     if header.SamplesPerPixel > 1:
         return stored, between(stored, 0, 2**header.BitsStored - 1)
     if header.PhotometricInterpretation == "PALETTE COLOR":
-        colours = medical("pydicom.pixels").apply_color_lut(stored[..., 0], header)[..., :3]
+        colours = import_medical("pydicom.pixels").apply_color_lut(stored[..., 0], header)[..., :3]
         return colours, between(colours, 0, 255 if colours.max() < 256 else 65535)
     scale = group_of(header, number, "PixelValueTransformationSequence")
     values = _rescale(stored.astype(np.int16) if header.get("BitsStored", 32) < 8 else stored, scale)

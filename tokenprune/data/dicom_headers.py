@@ -6,7 +6,7 @@
 __all__ = ['SCAN', 'SEGMENTATION', 'SLIDE', 'open_dicom', 'count_frames', 'group_of', 'number_of', 'Place', 'place_of', 'arrange',
            'kind_of', 'DicomFile', 'describe_dicom']
 
-# %% ../../nbs/data/04_dicom_headers.ipynb #b1af5cc2
+# %% ../../nbs/data/04_dicom_headers.ipynb #92c48276
 import hashlib
 import re
 import secrets
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .geometry import FLAT, Geometry, stack
-from .reading import Array, medical, reading
+from .reading import Array, import_medical, reading
 
 # %% ../../nbs/data/04_dicom_headers.ipynb #1790d805
 _KEY = secrets.token_bytes(16)
@@ -27,10 +27,10 @@ def _pseudonym(identifier: object) -> str | None:
     text = "" if identifier is None else str(identifier).strip()
     return hashlib.blake2b(text.encode(), key=_KEY, digest_size=12).hexdigest() if text else None
 
-# %% ../../nbs/data/04_dicom_headers.ipynb #cff090fc
+# %% ../../nbs/data/04_dicom_headers.ipynb #793ec40e
 def open_dicom(path: Path) -> Any:
     "The header, with large pixel data left on disk."
-    header = medical("pydicom").dcmread(path, defer_size=4096, force=True)
+    header = import_medical("pydicom").dcmread(path, defer_size=4096, force=True)
     if not header.file_meta.get("TransferSyntaxUID"):  # old files start with no description of their encoding
         implicit, little = header.original_encoding
         header.file_meta.TransferSyntaxUID = "1.2.840.10008.1.2" + ("" if implicit else ".1" if little else ".2")

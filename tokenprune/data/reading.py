@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'Array', 'SUFFIX', 'PICTURE_FORMATS', 'MAX_SLICE_PIXELS', 'MAX_PIXELS', 'WHOLE_SLIDE', 'MissingPath',
-           'check_path', 'file_format', 'Refused', 'Unreadable', 'check_pixels', 'medical', 'reading']
+           'check_path', 'file_format', 'Refused', 'Unreadable', 'check_pixels', 'import_medical', 'reading']
 
 # %% ../../nbs/data/01_reading.ipynb #cca66daa
 import importlib
@@ -92,8 +92,8 @@ def check_pixels(slices: int, height: int, width: int) -> None:
     if height * width > MAX_SLICE_PIXELS or slices * height * width > MAX_PIXELS:
         raise Refused(f"{_TOO_LARGE}, got {slices} x {height} x {width}; {_TILE_IT}")
 
-# %% ../../nbs/data/01_reading.ipynb #111306e8
-def medical(name: str) -> Any:
+# %% ../../nbs/data/01_reading.ipynb #9d54e51e
+def import_medical(name: str) -> Any:
     "The optional module `name`."
     try:
         return importlib.import_module(name)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['count_volume', 'read_volume']
 
-# %% ../../nbs/data/06_volumes.ipynb #cf4c12be
+# %% ../../nbs/data/06_volumes.ipynb #aa13249b
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from .geometry import Geometry, Volume, slice_axis
-from .reading import Array, check_pixels, medical
+from .reading import Array, check_pixels, import_medical
 
 # %% ../../nbs/data/06_volumes.ipynb #d8097b8a
 _REVERSED = [2, 1, 0, 3]
@@ -26,9 +26,9 @@ class _Opened(NamedTuple):
     geometry: Geometry
     decode: Callable[[], Array]  # gives the values in that order, with any colour channels last
 
-# %% ../../nbs/data/06_volumes.ipynb #835bd909
+# %% ../../nbs/data/06_volumes.ipynb #4cccdb4c
 def _open_nifti(path: Path) -> _Opened:
-    image = medical("nibabel").load(path, mmap=False)
+    image = import_medical("nibabel").load(path, mmap=False)
     sides: list[int] = [*map(int, image.shape), 1, 1]
     columns, rows, slices, *others = sides
     placed = bool(image.header["sform_code"] or image.header["qform_code"])
@@ -48,9 +48,9 @@ def _open_nifti(path: Path) -> _Opened:
 
     return _Opened((math.prod(others), slices, rows, columns), geometry, decode)
 
-# %% ../../nbs/data/06_volumes.ipynb #dd81d051
+# %% ../../nbs/data/06_volumes.ipynb #9c2beb8f
 def _open_itk(path: Path, form: str) -> _Opened:
-    itk = medical("SimpleITK")
+    itk = import_medical("SimpleITK")
     reader = itk.ImageFileReader()
     reader.SetImageIO("NrrdImageIO" if form == "nrrd" else "MetaImageIO")
     reader.SetFileName(str(path))
