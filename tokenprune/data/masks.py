@@ -22,7 +22,7 @@ from .label_maps import FEW_LABELS, plainly_a_picture
 from .reading import Array, PathLike, Refused, reading
 from .scans import Scan, one_scan
 
-# %% ../../nbs/data/10_masks.ipynb #242abcc7
+# %% ../../nbs/data/10_masks.ipynb #19695b72
 def _is_blur(values: Array, faint: Array, bright: Array, white: float) -> bool:
     "Whether the `faint` pixels are the blur or the noise around the `bright` ones."
     whites = values[values > white * 7 / 8]
@@ -38,20 +38,19 @@ def _is_blur(values: Array, faint: Array, bright: Array, white: float) -> bool:
     return bool(beside_bright[faint].all())  # a thin label lies anywhere, and blur only along an edge
 
 
-def lesion_pixels(values: Array) -> Array:
+def lesion_pixels(values: Array, jpeg: bool = False) -> Array:
     "Which pixels of a mask `(..., H, W)` are lesion: all above zero, unless the faint ones are an edge's blur."
     marked, peak = values > 0, values.max()
     white = 1 if peak <= 1 else 255 if peak <= 255 else 65535
-    if 2 * FEW_LABELS < peak < 0.75 * white and len(np.unique(values[marked])) > FEW_LABELS:
-        is_one_grey = np.median(values[values > peak / 2]) > 0.85 * peak  # and not many labels
-        white = peak if is_one_grey else white
+    if jpeg and FEW_LABELS < peak < 0.75 * white:  # the lesion was drawn in grey
+        white = np.median(values[values > peak / 2])
     bright = values > (white / 2 if values.dtype.kind == "f" else white // 2)
     faint = marked & ~bright
     if not (faint.any() and (bright & (values < peak)).any()):  # blur leaves shades on both sides of the cut
         return marked
     return bright if _is_blur(values, faint, bright, white) else marked
 
-# %% ../../nbs/data/10_masks.ipynb #bb917b38
+# %% ../../nbs/data/10_masks.ipynb #92a4766d
 MaskLabels = Iterable[int] | int | None
 
 
@@ -66,13 +65,13 @@ def check_mask_labels(mask_labels: MaskLabels) -> tuple[int, ...]:
     return tuple(check_count("each of mask_labels", label) for label in labels)
 
 
-def lesion_of(values: Array, labels: tuple[int, ...]) -> Array:
+def lesion_of(values: Array, labels: tuple[int, ...], jpeg: bool = False) -> Array:
     "Which pixels of a mask have one of `labels`, or without any, are lesion."
     if not labels:
-        return lesion_pixels(values)
+        return lesion_pixels(values, jpeg)
     return np.isin(values.round() if values.dtype.kind == "f" else values, labels)
 
-# %% ../../nbs/data/10_masks.ipynb #ae8bc81a
+# %% ../../nbs/data/10_masks.ipynb #284f673a
 def read_lesion(mask: Scan, labels: tuple[int, ...]) -> tuple[Array, Geometry]:
     "Where the lesion is, as booleans `(volumes, slices, rows, columns)` in the stored order, and the geometry."
     volume = mask.read(mask=True, labels=labels)
@@ -85,7 +84,7 @@ def read_lesion(mask: Scan, labels: tuple[int, ...]) -> tuple[Array, Geometry]:
         if labels and (channels[1:] != channels[0]).any():
             raise Refused("mask_labels needs a label map or a palette, and this mask holds colours")
         values = np.nan_to_num(np.ascontiguousarray(reduce(np.maximum, channels)))
-        lesion = lesion_of(values, labels)
+        lesion = lesion_of(values, labels, mask.path.suffix.lower() in (".jpg", ".jpeg"))
         if not labels and lesion.all() and values.min() < values.max():
             raise Refused("a mask's background must be zero or black, and this one has none; give mask_labels")
     return lesion, volume.geometry
