@@ -67,7 +67,7 @@ class Cut(NamedTuple):
     score: Tensor
     selection: Selection | None  # left out where a plain top-k needed none
 
-# %% ../../nbs/vit/08_gates.ipynb #01288d2f
+# %% ../../nbs/vit/08_gates.ipynb #e22af79c
 class Gate(nn.Module):
     "Passes on the prefix tokens and the patches that `scorer` values most, under one budget."
 
@@ -124,12 +124,12 @@ class Gate(nn.Module):
         score = score.float().nan_to_num(0.0)
         score = score.square().sum(-1) if score.ndim == 3 and self.coverage == "energy" else score
         sorted_only = self.keep is not None and score.ndim == 2 and self.solver == "direct"
-        selection = None if sorted_only else self.choose(score.detach(), patches)
-        if selection is not None and torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if not sorted_only and torch.jit.is_tracing():  # type: ignore[attr-defined]
             raise RuntimeError(
                 "a model with a budget for each image, or with a solver, cannot be traced: the trace would keep the "
                 "example's choices for every image; use keep= with the default score"
             )
+        selection = None if sorted_only else self.choose(score.detach(), patches)
         packed = selection is not None and self.keep is None and images > 0
         if selection is not None and packed:
             mask = F.pad(selection.mask, (prefix, 0), value=True)
