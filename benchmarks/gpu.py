@@ -117,8 +117,9 @@ class Run:
 
     def packed(self, repeats: int) -> Row:
         model, x = self.setting(*self.shapes[0])
-        packed, x = tp.prune_tokens(model, x[:8], epsilon=0.3), x.repeat(repeats, 1, 1, 1)
-        fixed = tp.prune_tokens(model, x[:8], keep=float(packed.select(x).mask.float().mean()))
+        fit_on, x = x[:8], x.repeat(repeats, 1, 1, 1)
+        packed = tp.prune_tokens(model, fit_on, epsilon=0.3)
+        fixed = tp.prune_tokens(model, fit_on, keep=float(packed.select(x).mask.float().mean()))
         return {"share_of_fixed_speed": ratio(self._race([partial(fixed, x), partial(packed, x)])), "batch": len(x)}
 
     def heads(self) -> Row:
