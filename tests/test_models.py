@@ -51,6 +51,14 @@ def test_a_hook_on_a_pruned_model_is_refused_where_it_would_be_skipped(tmp_path)
             call()
 
 
+def test_a_hook_put_back_on_a_pruned_model_runs():
+    model, x = make("dinov2")
+    same = tp.prunable(model)
+    for each in (model, same):
+        each.blocks[1].ls1.register_forward_hook(doubled)
+    assert_close(same(x), model(x), atol=1e-4, rtol=1e-4)
+
+
 def test_the_hooks_of_transformers_itself_do_not_count():
     model, x = make("hf-vit")
     expected = model(x, output_hidden_states=True)

@@ -189,10 +189,12 @@ class Mlp(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.fc2(self.units(x))
 
-# %% ../../nbs/vit/01_layers.ipynb #0e3043f4
+# %% ../../nbs/vit/01_layers.ipynb #c09d3d47
 def add_branch(x: Tensor, branch: Tensor, scale: nn.Module) -> Tensor:
-    "`x + scale(branch)`, in one pass over memory."
-    return torch.addcmul(x, branch, scale.gamma) if isinstance(scale, Scale) else x + branch
+    "`x + scale(branch)`, in one pass over memory unless a hook waits for `scale` to be called."
+    if isinstance(scale, Scale) and not (scale._forward_hooks or scale._forward_pre_hooks):
+        return torch.addcmul(x, branch, scale.gamma)
+    return x + scale(branch)
 
 # %% ../../nbs/vit/01_layers.ipynb #ab08416d
 class Block(nn.Module):
