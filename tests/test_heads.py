@@ -194,6 +194,7 @@ def test_the_report_counts_the_images_of_every_fit(brief_training, tmp_path):
     fast = tp.prune_tokens(tp.prune_heads(MODEL, SCANS[:8], remove=1), SCANS[8:16], keep=0.5)
     report = tp.evaluate(MODEL, tp.load(tp.save(fast, tmp_path)), SCANS[4:20])
     assert report["calibration_images"] == 12 and "12 of the 16 images were used in the fit" in str(report)
+    assert tp.evaluate(MODEL, fast, SCANS[:4].half())["calibration_images"] == 4
     assert not {"calibration_images", "warning"} & tp.evaluate(MODEL, fast, NEW).keys()
 
 

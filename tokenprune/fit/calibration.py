@@ -73,7 +73,7 @@ def gather(chunks: Iterable[Tensor], count: int) -> Tensor:
         out[done : (done := done + len(chunk))] = chunk
     return out
 
-# %% ../../nbs/fit/04_calibration.ipynb #61a2ff9c
+# %% ../../nbs/fit/04_calibration.ipynb #d5c2bb6d
 @dataclass
 class Calibration:
     "Images, and what the `teacher` makes of them. Each pass runs once, when first needed."
@@ -186,6 +186,7 @@ class Calibration:
         student.zero_grad()
         student.notes |= {"head": True} if fitted and self.head is not None else {}
         seen = {*self.teacher.notes.get("seen", []), *student.notes.get("seen", []), *image_digests(self.x)}
+        seen.update(image_digests(self.x.half()))  # they may come back in float16, which rounds differently
         student.notes["seen"] = sorted(seen)
         student.notes["size"] = list(self.x.shape[2:])
         return student.eval()
