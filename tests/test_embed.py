@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import tokenprune as tp
 from tests.files import noise, picture, slice_file, volume
-from tokenprune.samples import tiny_vit
+from tokenprune.samples import phantoms, tiny_vit
 from tokenprune.tools import embedding
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
@@ -98,6 +98,15 @@ def test_the_same_weights_with_other_settings_are_another_model(other):
     assert embedded()[0] == embedded(model=tp.load(tp.save(MODEL, "saved")))[0] == {}
     with pytest.raises(ValueError, match="another model"):
         embedded(model=other())
+
+
+def test_another_budget_is_another_model(brief_training):
+    pictures(1)
+    fast = tp.prune_tokens(tiny_vit(depth=2), phantoms(8)[0], keep=0.5)
+    embedded(model=fast)
+    fast.gates["1"].keep = 0.25
+    with pytest.raises(ValueError, match="another model"):
+        embedded(model=fast)
 
 
 def test_of_two_models_that_start_together_one_is_refused(monkeypatch):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FILES_PER_SHARD', 'BYTES_PER_SHARD', 'embed']
 
-# %% ../../nbs/tools/08_embedding.ipynb #858b0d84
+# %% ../../nbs/tools/08_embedding.ipynb #bf1e8ec3
 import os
 import sys
 from collections import deque
@@ -28,10 +28,9 @@ from ..data.scans import File, Scan, one_scan, pixels_of
 from ..kernels import quick_products
 from ..storage import digest, fingerprint
 from .shards import Entry, Shards, latest
-from ..vit.gates import Gate
 from ..vit.model import PrunedViT, as_pruned, evaluating
 
-# %% ../../nbs/tools/08_embedding.ipynb #d70ecb34
+# %% ../../nbs/tools/08_embedding.ipynb #23708880
 def _tensors_in(value: Any) -> Iterator[Tensor]:
     "The tensors of an entry of a state dict, which for a quantised layer is a tuple."
     if isinstance(value, Tensor):
@@ -53,13 +52,8 @@ def _settings_of(layer: nn.Module) -> list[Any]:
 
 
 def _identity(model: PrunedViT, patches: bool) -> str:
-    gates = [
-        [gate.keep, gate.epsilon, gate.threshold, gate.coverage, gate.solver, gate.merge]
-        for gate in model.gates.values()
-        if isinstance(gate, Gate)
-    ]
     layers = [[name, type(layer).__name__, *_settings_of(layer)] for name, layer in model.named_modules()]
-    settings = [model.backbone.describe(model.host), layers, gates, asdict(model.preprocess), patches]
+    settings = [model.backbone.describe(model.host), layers, asdict(model.preprocess), patches]
     return fingerprint(_tensors_in((*model.state_dict().values(), *model.buffers())), settings)
 
 # %% ../../nbs/tools/08_embedding.ipynb #10283beb
@@ -212,7 +206,7 @@ def _root(collection: Collection) -> Path:
     common = Path(os.path.commonpath(folders))
     return given.parent if common.is_relative_to(os.path.abspath(given.parent)) else common
 
-# %% ../../nbs/tools/08_embedding.ipynb #1db022ec
+# %% ../../nbs/tools/08_embedding.ipynb #48bb1b8a
 def embed(
     model: nn.Module,  # pruned or dense
     images: PathLike | list[PathLike],  # a file, a folder, a CSV or a list of them
@@ -238,9 +232,8 @@ def embed(
     collection.check_any()
     collection.passed_over |= {root / name: "unreadable or changed" for name in failed}
     collection.tell(f"the share of process {share[0]} of {share[1]}" if share[1] > 1 else "")
-    listed = set(
-        map(reader.name, collection.rows)
-    )  # a table says which files belong, and a folder has those that exist
+    # A table says which files belong, and a folder has those that exist.
+    listed = {reader.name(path) for path in collection.rows}
     if gone := shards.write_index(lambda name: name in listed if listed else (root / name).exists()):
         tqdm.write(f"tokenprune: {gone} file(s) embedded earlier are gone, so the index leaves them out.", sys.stderr)
     return failed

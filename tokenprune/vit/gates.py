@@ -67,7 +67,7 @@ class Cut(NamedTuple):
     score: Tensor
     selection: Selection | None  # left out where a plain top-k needed none
 
-# %% ../../nbs/vit/08_gates.ipynb #e22af79c
+# %% ../../nbs/vit/08_gates.ipynb #9c7ff17b
 class Gate(nn.Module):
     "Passes on the prefix tokens and the patches that `scorer` values most, under one budget."
 
@@ -89,6 +89,10 @@ class Gate(nn.Module):
             raise ValueError(f"expected one of {list(FUNCTIONALS)} and of {SOLVERS}, got {coverage!r} and {solver!r}")
         self.scorer, self.keep, self.epsilon, self.threshold = scorer, keep, epsilon, threshold
         self.coverage, self.solver, self.merge = coverage, solver, merge
+
+    def extra_repr(self) -> str:
+        names = ("keep", "epsilon", "threshold", "coverage", "solver", "merge")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
     def count(self, patches: int, present: int) -> int:
         "How many of the `present` patches a fixed budget keeps, for an image of `patches`."
