@@ -28,7 +28,7 @@ from ..vit.gates import Gate
 from ..vit.model import PrunedViT
 from ..vit.scorers import ClassAttention, Spread, neighbours
 
-# %% ../../nbs/fit/07_recall.ipynb #58c91bea
+# %% ../../nbs/fit/07_recall.ipynb #604d7524
 MAX_SCANS = 500
 
 
@@ -39,6 +39,10 @@ class Annotated(NamedTuple):
     lesion: Tensor
     groups: Tensor
 
+    def patients(self, among: Tensor | bool = True) -> Tensor:
+        "The numbers of the groups that have a lesion `among` the scans."
+        return self.groups[self.lesion.any(1) & among].unique()
+
 # %% ../../nbs/fit/07_recall.ipynb #49b6185e
 def lesion_by_patch(model: PrunedViT, masks: Tensor) -> Tensor:
     "The share of each patch that is lesion, from masks `(scans, height, width)` at the input size."
@@ -46,7 +50,7 @@ def lesion_by_patch(model: PrunedViT, masks: Tensor) -> Tensor:
     masks = F.pad(masks.float(), (0, columns * wide - masks.shape[2], 0, rows * high - masks.shape[1]))
     return F.avg_pool2d(masks[:, None], (high, wide)).flatten(1)
 
-# %% ../../nbs/fit/07_recall.ipynb #12deefa2
+# %% ../../nbs/fit/07_recall.ipynb #f6a767e4
 class _Reservoir:
     "Keeps at most `limit` scans of a stream, by group."
 
@@ -66,18 +70,20 @@ class _Reservoir:
             if not self.kept[name]:
                 del self.kept[name]
 
-    def shuffled(self) -> Annotated:
-        "The scans that are kept. Groups that have an image in common are one group."
+    def shuffled(self, model: PrunedViT) -> Annotated:
+        "The scans that are kept, screened for `model`. Groups that have an image in common are one group."
         scans = [(*item, number) for number, items in enumerate(self.kept.values()) for item in items]
         _, xs, lesions, numbers = zip(*(scans[i] for i in torch.randperm(len(scans))), strict=True)
         x, lesion = torch.stack(xs), torch.stack(lesions)
-        copies = first_copies(x).where(lesion.any(1).cpu(), -1 - torch.arange(len(x)))  # blank slices link nobody
+        copies = first_copies(x)
+        screen(model, x, copies)
+        copies = copies.where(lesion.any(1).cpu(), -1 - torch.arange(len(x)))  # blank slices link nobody
         groups = join(
             [[("group", number), ("image", copy)] for number, copy in zip(numbers, copies.tolist(), strict=True)]
         )
         return Annotated(x, lesion, torch.tensor(groups, dtype=torch.long, device=lesion.device))
 
-# %% ../../nbs/fit/07_recall.ipynb #fd8b7faf
+# %% ../../nbs/fit/07_recall.ipynb #1007edb5
 def read_annotated(
     model: PrunedViT,
     images: Images,
@@ -107,26 +113,24 @@ def read_annotated(
             count += 1
     if names is not None and len(names) != count:
         raise ValueError(f"groups must go one to an image, got {len(names)} groups for {count} images")
-    annotated = reservoir.shuffled()
-    screen(model, annotated.x)
-    patients, scans = len(annotated.groups[annotated.lesion.any(1)].unique()), int(annotated.lesion.any(1).sum())
+    annotated = reservoir.shuffled(model)
+    patients, scans = len(annotated.patients()), int(annotated.lesion.any(1).sum())
     check_enough(recall, patients)
     if groups is None and patients == scans:
         doubt = f"took the {scans} scans with a lesion for as many patients; if they are fewer, pass groups="
         tqdm.write(f"tokenprune: {doubt}", sys.stderr)
     return annotated
 
-# %% ../../nbs/fit/07_recall.ipynb #6d054e57
-def _draw_groups(scans: Annotated, among: Tensor, count: Callable[[int], int]) -> Tensor:
+# %% ../../nbs/fit/07_recall.ipynb #eb9d0b6a
+def _draw_groups(scans: Annotated, among: Tensor | bool, count: Callable[[int], int]) -> Tensor:
     "The scans of `count(n)` groups, drawn from the `n` that have a lesion `among` the scans."
-    candidates = scans.groups[among & scans.lesion.any(1)].unique()
+    candidates = scans.patients(among)
     return torch.isin(scans.groups, candidates[torch.randperm(len(candidates))[: count(len(candidates))]])
 
 
 def set_aside(scans: Annotated, recall: float) -> Tensor:
     "The scans that will set the threshold: those of 60% of the patients, or of as many as `recall` needs."
-    everything = torch.ones_like(scans.groups, dtype=torch.bool)
-    return _draw_groups(scans, everything, lambda groups: max(masks_needed(recall), round(0.6 * groups)))
+    return _draw_groups(scans, True, lambda groups: max(masks_needed(recall), round(0.6 * groups)))
 
 # %% ../../nbs/fit/07_recall.ipynb #9b768b2e
 def _teach(calibration: Calibration, lesion: Tensor, rows: Tensor, block: int) -> tuple[nn.Module, Tensor]:
@@ -152,16 +156,15 @@ def fit_recall_gate(calibration: Calibration, scans: Annotated, recall: float, b
     threshold = recall_threshold(score[aside], scans.lesion[aside], recall, scans.groups[aside])
     return Gate(scorer, threshold=min(threshold, 1.0))
 
-# %% ../../nbs/fit/07_recall.ipynb #9280ec6b
+# %% ../../nbs/fit/07_recall.ipynb #c4be65fb
 def trial_gate(calibration: Calibration, scans: Annotated, recall: float, block: int, aside: Tensor) -> Gate | None:
     "A gate like the calibrated one, made without the masks of the scans set `aside`, if any others have a lesion."
     checks = _draw_groups(scans, ~aside, lambda groups: math.ceil(groups / 3))
     if not checks.any():
         return None
     scorer, score = _teach(calibration, scans.lesion, ~aside & ~checks, block)
-    groups = scans.groups[checks]
-    count = len(groups[scans.lesion[checks].any(1)].unique())
+    groups, count = scans.groups[checks], len(scans.patients(checks))
     # The bound asks a sample of n for a recall of (n + 1) / n times the target. We ask this one for the same.
-    final = len(scans.groups[aside & scans.lesion.any(1)].unique())
+    final = len(scans.patients(aside))
     level = min(1.0, recall * (final + 1) / final) * count / (count + 1)
     return Gate(scorer, threshold=min(recall_threshold(score[checks], scans.lesion[checks], level, groups), 1.0))

@@ -48,14 +48,14 @@ def check_scale(model: PrunedViT, x: Tensor) -> None:
     if low >= 0 and high <= 1 and _pixel_range(model)[0] < 0:
         warnings.warn(f"the images lie in [0, 1], so the fit holds for that scale only; {advice}", stacklevel=2)
 
-# %% ../../nbs/fit/03_screening.ipynb #2acf6302
+# %% ../../nbs/fit/03_screening.ipynb #ec47486e
 BLANK_SPREAD, BLANK_RANGE = 0.02, 0.2  # noise of about one grey level in a normalised 8-bit image, and its extremes
 ENOUGH = 8
 
 
-def screen(model: PrunedViT, x: Tensor) -> Tensor:
-    "Which of images `x` are not repeats. Images that cannot calibrate `model` are refused."
-    new = first_copies(x) == torch.arange(len(x))
+def screen(model: PrunedViT, x: Tensor, copies: Tensor | None = None) -> Tensor:
+    "Which of images `x` are not repeats, by their first `copies`. Images that cannot calibrate `model` are refused."
+    new = (first_copies(x) if copies is None else copies) == torch.arange(len(x))
     faint = (x.std((2, 3)) < BLANK_SPREAD) & (x.amax((2, 3)) - x.amin((2, 3)) < BLANK_RANGE)
     blank = faint.all(1).cpu()
     useful = int((new & ~blank).sum())
