@@ -123,7 +123,7 @@ def _read_state(path: Path, identity: str) -> dict[str, Tensor]:
         )
     return load_file(path)
 
-# %% ../../nbs/search/04_distillation.ipynb #f5ca9bd8
+# %% ../../nbs/search/04_distillation.ipynb #9a179e47
 def distill(
     fast: nn.Module,  # the pruned model
     model: nn.Module,  # the dense one
@@ -155,10 +155,8 @@ def distill(
         identity = _identity(student, everything) if path else ""
         saved = _read_state(path, identity) if path and path.exists() else {}
         matters, split = saliency(everything, default_block(everything)), max(1, len(everything) // 8)
-        held, pool = (
-            Calibration(everything.teacher, everything.x[:split].flip(-1), everything.head, whole=everything),
-            _Pool(everything[split:]),
-        )
+        held = Calibration(everything.teacher, everything.x[:split].flip(-1), everything.head, whole=everything)
+        pool = _Pool(everything[split:])
         matters = matters[:split].unflatten(1, held.grid).flip(-1).flatten(1)
 
         def error_of(candidate: PrunedViT) -> float:

@@ -143,7 +143,7 @@ def locate(folder: PathLike, name: str) -> Path:
             return path
     raise ValueError(f"{folder} is not a whole tokenprune checkpoint: it has no {name}")
 
-# %% ../../nbs/tools/02_checkpoint.ipynb #459d142f
+# %% ../../nbs/tools/02_checkpoint.ipynb #3b056148
 MAX_JSON_BYTES, MAX_NESTING = 2**23, 32
 MAX_COUNT, MAX_LAYERS = 1024, 2**15  # blocks in a model or heads in a block, and layers in all
 MAX_SIDE = 2**13  # of an input image, in pixels
@@ -157,9 +157,9 @@ def _check_sizes(value: Any, name: str = "", depth: int = 0) -> int:
     "Refuse a blueprint, or its part called `name`, that no real model has. Returns the number of its layers."
     if depth > MAX_NESTING:
         raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")
-    if isinstance(value, (int, float) if name in _LIMITS else int) and abs(value) > (
-        limit := _LIMITS.get(name, MAX_NUMBER)
-    ):
+    limit = _LIMITS.get(name, MAX_NUMBER)
+    is_size = isinstance(value, int) or (isinstance(value, float) and name in _LIMITS)
+    if is_size and abs(value) > limit:
         raise ValueError(f"{name} should be at most {limit:,}, but is {value:,}")
     if not isinstance(value, list | dict):
         return 0

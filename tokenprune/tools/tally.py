@@ -124,7 +124,7 @@ def _least_flattering_ap(figures: list[dict[str, Any]]) -> dict[str, Any]:
 
     return min(plausible, key=flattery, default={})
 
-# %% ../../nbs/tools/04_tally.ipynb #2546efb6
+# %% ../../nbs/tools/04_tally.ipynb #87f1521f
 class Tally:
     "Compares a pruned model's features with the `dense` model's. A patch is lesion if more than `positive` of it is."
 
@@ -152,11 +152,12 @@ class Tally:
     def _add_outputs(
         self, head: FrozenHead, dense: Tensor, pruned: Tensor, with_masks: bool, labels: Tensor | None
     ) -> None:
-        check_finite("the head's output", torch.stack([dense, pruned]))
+        both = torch.stack([dense, pruned], dim=1)
+        check_finite("the head's output", both)
         if not self.readings:
             self.readings = [_Decisions(each) for each in objective_for(head.task, dense).readings]
         for reading in self.readings:
-            reading.add(torch.stack([dense, pruned], dim=1), with_masks)
+            reading.add(both, with_masks)
         dense, pruned = (head.as_given(each).reshape(len(each), -1, head.width).double() for each in (dense, pruned))
         variance, mean = torch.var_mean(dense, dim=1, correction=0)
         self.columns.add(mean=mean, variance=variance, error=(pruned - dense).square().mean(1))
@@ -171,9 +172,8 @@ class Tally:
         if not area.any() or self.columns["kept"].min() == 1:
             return {}
         recall = (self.columns["found"] / area)[area > 0][area[area > 0].argsort(stable=True)]
-        found = mean_with_interval("lesion_recall", recall) | mean_with_interval(
-            "small_lesion_recall", recall[: max(1, len(recall) // 3)]
-        )
+        smallest_third = recall[: max(1, len(recall) // 3)]
+        found = mean_with_interval("lesion_recall", recall) | mean_with_interval("small_lesion_recall", smallest_third)
         return found | {"lesions_missed": float(missed[0] / missed[1])}
 
     def _errors(self, head: FrozenHead) -> dict[str, float]:
