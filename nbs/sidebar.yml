@@ -6,8 +6,8 @@ website:
         contents: [howto/01_your_model.ipynb, howto/02_your_scans.ipynb, howto/03_deployment.ipynb]
       - section: Worked runs
         contents:
-          [runs/00_method.ipynb, runs/01_solvers.ipynb, runs/02_lesions.ipynb, runs/03_photographs.ipynb,
-           runs/04_targets.ipynb, runs/05_speed.ipynb, runs/06_gpu.ipynb]
+          [runs/00_method.ipynb, runs/04_segmenters.ipynb, runs/01_solvers.ipynb, runs/02_lesions.ipynb,
+           runs/03_photographs.ipynb, runs/05_speed.ipynb, runs/06_gpu.ipynb]
       - section: 1. Theory
         contents:
           [theory/01_coverage.ipynb, theory/02_gumbel.ipynb, theory/03_problem.ipynb, theory/04_select.ipynb,
@@ -22,24 +22,30 @@ website:
       - section: 3. The transformer
         contents:
           [vit/01_layers.ipynb, vit/02_translate.ipynb, vit/03_surgery.ipynb, vit/04_backbones.ipynb,
-           vit/05_published.ipynb, vit/06_huggingface.ipynb, vit/07_scorers.ipynb, vit/08_gates.ipynb,
-           vit/09_model.ipynb, vit/10_hub.ipynb]
+           vit/05_published.ipynb, vit/06_huggingface.ipynb, vit/07_scorers.ipynb, vit/08_selectors.ipynb,
+           vit/09_gates.ipynb, vit/10_trunk.ipynb, vit/11_model.ipynb, vit/12_finding.ipynb, vit/13_slots.ipynb,
+           vit/14_pipeline.ipynb, vit/15_prunable.ipynb, vit/16_hub.ipynb]
       - section: 4. Fitting
         contents:
-          [fit/01_head.ipynb, fit/02_objectives.ipynb, fit/03_screening.ipynb, fit/04_calibration.ipynb,
-           fit/05_saliency.ipynb, fit/06_readout.ipynb, fit/07_recall.ipynb, fit/08_restore.ipynb,
-           fit/09_sensitivity.ipynb]
+          [fit/01_head.ipynb, fit/02_readings.ipynb, fit/03_screening.ipynb, fit/04_rarity.ipynb,
+           fit/05_objectives.ipynb, fit/06_calibration.ipynb, fit/07_scout.ipynb, fit/08_recall.ipynb,
+           fit/09_readout.ipynb, fit/10_restore.ipynb, fit/11_sensitivity.ipynb, fit/12_operating_point.ipynb,
+           fit/13_training.ipynb, fit/14_lever.ipynb]
       - section: 5. Levers
         contents:
           [levers/01_tokens.ipynb, levers/02_heads.ipynb, levers/03_width.ipynb, levers/04_depth.ipynb]
-      - section: 6. A speed target
+      - section: 6. Evidence
         contents:
-          [search/01_timing.ipynb, search/02_costs.ipynb, search/03_compression.ipynb, search/04_distillation.ipynb]
-      - section: 7. Tools
+          [evidence/01_metrics.ipynb, evidence/02_findings.ipynb, evidence/03_decisions.ipynb,
+           evidence/04_tally.ipynb]
+      - section: 7. A speed target
         contents:
-          [tools/01_blueprint.ipynb, tools/02_checkpoint.ipynb, tools/03_metrics.ipynb, tools/04_tally.ipynb,
-           tools/05_evaluation.ipynb, tools/06_plots.ipynb, tools/07_shards.ipynb, tools/08_embedding.ipynb,
-           tools/09_cli.ipynb]
+          [search/01_timing.ipynb, search/02_plans.ipynb, search/03_costs.ipynb, search/04_trials.ipynb,
+           search/05_compression.ipynb, search/06_distillation.ipynb]
+      - section: 8. Tools
+        contents:
+          [tools/01_blueprint.ipynb, tools/02_checkpoint.ipynb, tools/03_evaluation.ipynb, tools/04_plots.ipynb,
+           tools/05_shards.ipynb, tools/06_embedding.ipynb, tools/07_cli.ipynb]
       - section: Shared pieces
         contents:
           [00_checks.ipynb, 01_storage.ipynb, 02_kernels.ipynb, 03_samples.ipynb, 81_main.ipynb]

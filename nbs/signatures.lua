@@ -8,11 +8,11 @@ local short = {
   { "torch%.nn%.modules%.%w+%.", "nn." }, { "collections%.abc%.", "" }, { "tokenprune%.[%l_.]+%.", "" },
   { "__main__%.", "" }, { "typing%.", "" }, { "pathlib%.", "" }, { "matplotlib%.figure%.", "" },
   { "torch%._C%.", "torch." }, { "torch%.Tensor", "Tensor" }, { "str | os%.PathLike%[str%]", "PathLike" },
-  { "Union%[Tensor, str, os%.PathLike%[str%], Iterable%[Any%], [%w.]*Dataset%[Any%], Collection%]", "Images" }, { "Callable%[%[Tensor%], Tensor%]", "Head" },
+  { "Union%[Tensor, str, os%.PathLike%[str%], Iterable%[Any%], [%w.]*Dataset%[Any%], Collection%]", "Images" }, { "Callable%[%[Any%], Any%]", "Head" },
   { "Tensor | PathLike | dict%[Scan, list%[Mask%]%]", "Masks" }, { "Iterable%[Hashable%] | Tensor | PathLike", "Groups" },
   { "Iterable%[int%] | int | None", "MaskLabels" },
   { "numpy%.ndarray%[tuple%[Any, %.%.%.%], numpy%.dtype%[Any%]%]", "Array" },
-  { "Callable%[%.%.%., Tensor%]", "Coverage" }, { "Mapping%[Any, Iterable%[int%]%]", "Plan" },
+  { "Callable%[%.%.%., Tensor%]", "Coverage" }, { "Mapping%[Any, Iterable%[int%]%]", "Heads" },
 }
 
 function CodeBlock(block)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tokenprune.fit import saliency
+from tokenprune.fit import scout, training
 from tokenprune.search import costs, timing
 from tokenprune.theory.ridge import descend
 from tokenprune.tools import evaluation
@@ -20,8 +20,9 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def brief_training(monkeypatch):
-    """A scout needs its full training only where a test checks what it finds."""
-    monkeypatch.setattr(saliency, "descend", lambda module, loss, _, *a, **k: descend(module, loss, 8, *a, **k))
+    """A scout or a model needs its full training only where a test checks what it finds."""
+    monkeypatch.setattr(scout, "descend", lambda module, loss, _, *a, **k: descend(module, loss, 8, *a, **k))
+    monkeypatch.setattr(training, "BRIEF_STEPS", 4)
 
 
 @pytest.fixture

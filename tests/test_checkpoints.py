@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import tokenprune as tp
 from tests.families import make, tensors
 from tokenprune import storage
-from tokenprune.samples import phantoms, tiny_vit
+from tokenprune.samples import phantoms, tiny_segmenter, tiny_vit
 from tokenprune.tools.checkpoint import HEADS, MODEL, WEIGHTS
 
 SCANS, _ = phantoms(8)
@@ -42,7 +42,8 @@ def test_it_loads_in_a_new_process_offline(tmp_path):
 def test_every_released_format_opens(folder):
     """These folders are never regenerated: a change that breaks one needs a migration."""
     expected = load_file(folder / "expected.safetensors")
-    assert_close(tp.load(folder).forward_features(expected["x"]), expected["y"], atol=1e-3, rtol=1e-3)
+    run = tp.load(folder, into=tiny_segmenter()) if folder.name == "pipeline" else tp.load(folder).forward_features
+    assert_close(run(expected["x"]), expected["y"], atol=1e-3, rtol=1e-3)
 
 
 def test_promises_and_windows_are_kept():
@@ -127,7 +128,7 @@ def test_json_that_no_checkpoint_has(text, message, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda plan: plan.update(format_version=3), "format version 3"),
+        (lambda plan: plan.update(format_version=4), "format version 4"),
         (lambda plan: plan["dense"].update(heads=[10**6] * 6), "heads should be at most 1,024"),
         (lambda plan: plan["notes"].update(size=[1e12] * 2), "size should be at most 8,192"),
         (lambda plan: plan["host"]["options"].update(img_size=[10**5] * 2), "img_size should be at most"),

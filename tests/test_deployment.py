@@ -11,6 +11,7 @@ from tests.families import make, tensors
 from tokenprune.vit import layers
 from tokenprune.vit.gates import Gate
 from tokenprune.vit.scorers import Projection, Scout
+from tokenprune.vit.selectors import TopK
 
 
 def pruned(name):
@@ -63,7 +64,7 @@ def test_no_value_is_read_and_no_tensor_strays(name):
 
 
 def test_scoring_and_selection_take_memory_in_proportion_to_the_tokens():
-    gate = Gate(Scout(Projection(64, 32, (16, 16))), keep=0.25)
+    gate = Gate(Scout(Projection(64, 32, (16, 16))), TopK(0.25))
 
     def allocated(side):
         stream = layers.Stream(torch.randn(1, 1 + side * side, 64))

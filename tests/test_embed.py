@@ -104,7 +104,7 @@ def test_another_budget_is_another_model(brief_training):
     pictures(1)
     fast = tp.prune_tokens(tiny_vit(depth=2), phantoms(8)[0], keep=0.5)
     embedded(model=fast)
-    fast.gates["1"].keep = 0.25
+    fast.gates["1"].selector.keep = 0.25
     with pytest.raises(ValueError, match="another model"):
         embedded(model=fast)
 

@@ -13,8 +13,9 @@ from torch.testing import assert_close
 
 import tokenprune as tp
 from tests.families import FAMILIES, features, make, tensors
-from tokenprune.fit.calibration import Calibration
+from tokenprune.fit.calibration import calibrate
 from tokenprune.levers.width import narrowed
+from tokenprune.search import trials
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
@@ -93,7 +94,7 @@ def test_mlps_are_narrowed(case, tmp_path):
     model, x = case
     dense = tp.prunable(model)
     before = sum(block.mlp.fc2.in_features for block in dense.blocks)
-    slim = narrowed(Calibration(dense, x, None), {(n, "mlp"): 1 for n in range(4)}, 32, depth=4)
+    slim = narrowed(calibrate(dense, x), {(n, "mlp"): 1 for n in range(4)}, 32, depth=4)
     assert sum(block.mlp.fc2.in_features for block in slim.blocks) == before - 32
     assert torch.cosine_similarity(slim.forward_features(x), features(model, x), dim=-1).mean() > 0.98
     assert_drop_in(slim, model, x)
@@ -111,7 +112,8 @@ def test_recall_distill_and_evaluate(case, flop_clock):
     assert report["lesion_recall"] >= 0.8 and report["recall_promised"] == 0.8 and report["gflops"] > 0
 
 
-def test_compress(case, flop_clock, tmp_path):
+def test_compress(case, flop_clock, tmp_path, monkeypatch):
+    monkeypatch.setattr(trials, "MOST_TRIALS", 3)
     model, x = case
     fast = tp.compress(model, x, speedup=1.5, progress=False)
     assert fast.notes["compress"]["speedup"] >= 1.48
@@ -167,12 +169,18 @@ def test_intermediates(name):
         fast.forward_intermediates(x, 2)
 
 
+def beit_with_its_position_bias():
+    model = timm.create_model("beit_base_patch16_224", depth=1)
+    torch.nn.init.normal_(model.blocks[0].attn.relative_position_bias_table, std=3)
+    return model
+
+
 @pytest.mark.parametrize(
     "build",
     [
         lambda: timm.create_model("swin_tiny_patch4_window7_224", embed_dim=24, depths=(1, 1, 1, 1)),
         lambda: timm.create_model("test_convnext"),
-        lambda: timm.create_model("beit_base_patch16_224", depth=1),
+        beit_with_its_position_bias,
         lambda: hf.ResNetModel(hf.ResNetConfig(depths=[1], hidden_sizes=[8])),
     ],
 )

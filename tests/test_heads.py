@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import tokenprune as tp
 from tests.families import make
-from tokenprune.fit.objectives import objective_for
+from tokenprune.fit.readings import reading_for
 from tokenprune.samples import phantoms, tiny_vit
 
 pytestmark = pytest.mark.usefixtures("flop_clock")
@@ -224,7 +224,7 @@ def test_a_task_that_does_not_fit_is_named(options, message):
 def test_every_objective_is_least_at_the_dense_output(task, scale, shift, images):
     dense, noise = scale * torch.randn(2, images, 9, 2, generator=torch.Generator().manual_seed(images))
     dense = dense + shift
-    objective, output = objective_for(task, dense), (dense + noise).requires_grad_()
+    objective, output = reading_for(task, dense), (dense + noise).requires_grad_()
     assert objective.loss(dense, dense) == 0 and abs(objective.error(dense, dense)) < 1e-9
     assert objective.loss(output, dense) > -1e-6
     assert ((objective.saliency(output) >= 0) & (objective.saliency(output) <= 1)).all()

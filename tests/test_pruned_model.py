@@ -32,7 +32,7 @@ def test_dropping_tokens_equals_masking_them_in_timm(name, budget):
     hidden = torch.zeros(kept.shape).masked_fill(~kept, -torch.inf)[:, None, None]
     for block in model.blocks[1:]:
         block.attn.register_forward_pre_hook(lambda _, a, k: (a, k | {"attn_mask": hidden}), with_kwargs=True)
-    survivors = fast.trace(fast.embed(x), fast.grid(x)).parts[1]
+    survivors = fast.trace(fast.embed(x), fast.grid(x)).parts[0][1]
     assert sorted(survivors.rows.tolist()) == kept.flatten().nonzero()[:, 0].tolist()
     assert_close(survivors.inputs[:, :32], model.forward_features(x).flatten(0, 1)[survivors.rows], atol=1e-4, rtol=0)
 
@@ -179,7 +179,14 @@ def test_the_patients_that_set_the_threshold_do_not_decide_the_outcome(flop_cloc
         >= 13
     )
     monkeypatch.setattr(compression, "set_aside", mislead)
-    with pytest.warns(UserWarning, match="short of speedup=13"):
+    calibrated = compression.fit_recall_gate
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="short of speedup=13"):
+
+        def then_slow(*arguments):
+            patch.setattr(compression.Costs, "measure", lambda *_, **__: 12.0)
+            return calibrated(*arguments)
+
+        patch.setattr(compression, "fit_recall_gate", then_slow)
         slow = tp.compress(model, SCANS, speedup=13, recall=0.8, masks=MASKS, progress=False)
     assert slow.promise == 0.8 and slow.notes["compress"]["speedup"] < 13
     with pytest.raises(ValueError, match="out of reach with recall=0.8"):
@@ -203,7 +210,7 @@ def test_heads_under_a_shared_norm_are_repaired_and_never_removed_exactly():
         (lambda m: tp.prune_tokens(m, SCANS, keep=0.5, masks=MASKS), "both or neither"),
         (lambda m: tp.prune_tokens(m, SCANS, recall=0.99, masks=MASKS), "at least 99 masks"),
         (lambda m: tp.prune_tokens(m, SCANS, recall=0.8, masks=MASKS, groups=[1, 2]), "2 groups for 32 images"),
-        (lambda m: tp.prune_tokens(m, SCANS, keep=0.5, head=lambda f: f.sum()), "head must return"),
+        (lambda m: tp.prune_tokens(m, SCANS, keep=0.5, head=lambda f: f.sum()), "the output must be"),
         (lambda m: tp.remove_heads(m, {1: [4]}), "head 4 of block 1"),
         (lambda m: tp.remove_heads(m, {-1: [0]}), "at least 0"),
         (lambda m: tp.compress(m, SCANS, speedup=0.5), "at least 1"),

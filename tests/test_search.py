@@ -1,19 +1,26 @@
 """`compress` and `distill` are judged here on new scans, and not by their own notes."""
 
 import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import tokenprune as tp
 from benchmarks.baselines import truncation
-from tokenprune.fit.calibration import Calibration, fitting
-from tokenprune.samples import phantoms, tiny_vit
-from tokenprune.search import distillation, timing
+from examples.demo import shipped_images
+from tokenprune.fit.calibration import calibrate, fitting, shuffle_patients
+from tokenprune.samples import phantoms, tiny_segmenter, tiny_vit
+from tokenprune.search import costs, distillation, plans, timing
 
 SCANS, NEW = phantoms(32)[0], phantoms(16, seed=1)[0]
+with fitting():
+    SIXTEEN = calibrate(tp.prunable(tiny_vit(depth=2)), NEW)
 
 
 @torch.no_grad()
@@ -38,6 +45,52 @@ def test_compress_beats_a_truncation_that_is_no_faster(flop_clock):
     model = tiny_vit()
     fast = tp.compress(model, SCANS, speedup=1.9, progress=False)
     with fitting():
-        short = truncation(Calibration(tp.prunable(model), SCANS, None), 3)
+        short = truncation(calibrate(tp.prunable(model), SCANS), 3)
     assert timing.speedup(model, short, NEW) <= 1.02 * timing.speedup(model, fast, NEW)
     assert error(fast, model) < 0.8 * error(short, model)
+
+
+@pytest.mark.parametrize("errors", [(1, 0.8), (1, 1.1, 0.8), (1, 0.9, 0.9, 1.2)], ids=str)
+def test_the_result_is_the_best_that_met_the_target_however_the_clock_jitters(
+    errors, flop_clock, brief_training, monkeypatch
+):
+    jitter, measure = itertools.cycle(errors), costs.Costs.measure
+    monkeypatch.setattr(costs.Costs, "measure", lambda *a, **k: measure(*a, **k) * next(jitter))
+    notes = tp.compress(tiny_segmenter(), SCANS[:16], speedup=2.5, progress=False).notes["compress"]
+    met = [row["held_back_error"] for row in notes["tried"] if row["speedup"] >= 0.99 * 2.5]
+    assert 0 < len(met) < len(notes["tried"]) and notes["chosen"]["held_back_error"] == min(met)
+
+
+def test_no_weight_is_fitted_to_a_patient_that_is_held_back(flop_clock, brief_training, monkeypatch, capsys):
+    patients, fitted, fit = torch.arange(32) // 4, [], plans.Plan.fit
+    monkeypatch.setattr(plans.Plan, "fit", lambda plan, images, *a: fitted.extend(images.x) or fit(plan, images, *a))
+    fast = tp.compress(tiny_segmenter(), SCANS, speedup=2, groups=patients)
+    used = torch.tensor([any(torch.equal(scan, x) for x in fitted) for scan in SCANS])
+    assert not set(patients[used].tolist()) & set(patients[~used].tolist())
+    assert fast.notes["compress"]["held_back"]["images"] == (~used).sum() == 8
+    assert "findings lost" in capsys.readouterr().err
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.integers(0, 5), min_size=2, max_size=16), st.floats(0.01, 0.99))
+def test_any_split_is_by_patient_and_leaves_both_sides_something(names, share):
+    order, patients = shuffle_patients(names)
+    fitted, held = replace(SIXTEEN[: len(names)], patients=patients).split(share)
+    sides = [{names[row] for row in rows} for rows in order.split([len(fitted), len(held)])]
+    assert all(sides) and (len(set(names)) == 1 or not sides[0] & sides[1])
+
+
+@torch.no_grad()
+def test_compress_on_pretrained_weights(flop_clock):
+    """DeiT-Ti on crops of sample images. It must beat truncation, and keep the spread that a threshold needs."""
+    model = timm.create_model("deit_tiny_patch16_224.fb_in1k", pretrained=True, img_size=96, num_classes=0).eval()
+    crops = shipped_images(tp.prunable(model).preprocess)[0]
+    crops = crops[torch.randperm(len(crops), generator=torch.Generator().manual_seed(0))]
+    seen, new = torch.cat([crops[16:].rot90(turns, (2, 3)) for turns in range(4)]), crops[:16]
+    fast = tp.compress(model, seen, speedup=2.4, progress=False)
+    with fitting():
+        short = truncation(calibrate(tp.prunable(model), seen), 5)
+    assert timing.speedup(model, short, new) <= timing.speedup(model, fast, new)
+    dense, ours, theirs = (each.forward_features(new)[:, 1:] for each in (model, fast, short))
+    assert F.mse_loss(ours, dense) < 0.9 * F.mse_loss(theirs, dense)
+    assert 0.93 < ours.var((0, 1)).sum() / dense.var((0, 1)).sum() < 1.07

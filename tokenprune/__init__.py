@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/80_reference.ipynb #f37ffc74
+# %% ../nbs/80_reference.ipynb #3db63af7
 from importlib import import_module
 from typing import Any
 
@@ -21,7 +21,8 @@ _PUBLIC = {
     "data.batches": "sample",
     "data.masks": "read_mask",
     "data.preprocess": "Preprocess",
-    "vit.model": "prunable PrunedViT",
+    "vit.model": "PrunedViT",
+    "vit.prunable": "prunable",
     "levers.tokens": "prune_tokens",
     "levers.heads": "mask_heads remove_heads",
     "fit.sensitivity": "score_heads",
@@ -29,7 +30,8 @@ _PUBLIC = {
     "levers.depth": "prune_blocks",
     "search.compression": "compress",
     "search.distillation": "distill",
-    "tools.evaluation": "evaluate Report",
+    "evidence.tally": "Report",
+    "tools.evaluation": "evaluate",
     "tools.checkpoint": "save load",
     "tools.plots": "show_kept plot_budgets plot_heads",
     "tools.embedding": "embed",

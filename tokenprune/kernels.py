@@ -51,11 +51,11 @@ class Patches(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         return self.product(input) if input.is_cuda and self.weight.element_size() == 2 else super().forward(input)
 
-# %% ../nbs/02_kernels.ipynb #9a98b2ed
-def use_patches(model: nn.Module) -> nn.Module:
-    "`model`, changed in place so that each convolution that tiles its input is a `Patches` with the same weights."
+# %% ../nbs/02_kernels.ipynb #e502d053
+def use_patches(model: nn.Module, only: str | None = None) -> nn.Module:
+    "`model`, changed in place so that each convolution that tiles its input, or `only` one, is a `Patches`."
     for name, old in list(model.named_modules()):
-        if type(old) is not nn.Conv2d or has_hooks(old):
+        if type(old) is not nn.Conv2d or has_hooks(old) or only not in (None, name):
             continue
         if old.stride == old.kernel_size and old.padding == (0, 0) and old.dilation == (1, 1) and old.groups == 1:
             high, wide = old.kernel_size

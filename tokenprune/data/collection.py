@@ -62,7 +62,7 @@ def names_files(images: Any) -> bool:
     first = images[0] if isinstance(images, list | tuple) and images else images
     return isinstance(first, str | os.PathLike | Collection)
 
-# %% ../../nbs/data/12_collection.ipynb #b2d0f85b
+# %% ../../nbs/data/12_collection.ipynb #2257bcb6
 USE_A_TABLE = "list the files in a CSV with the columns image and mask, and pass that as the images"
 _DOUBTS = {
     Verdict.PICTURE: "named like a mask, but holding a picture",
@@ -80,6 +80,7 @@ class Collection:
         self.doubtful: dict[Path, str] = {}  # and each that is used in spite of a doubt
         self.used: set[Path] = set()
         self.used_masks: set[Path] = set()
+        self.slices_read: dict[Scan, int] = {}  # in the order that they were read
         self.rows: dict[Path, Row] = {}  # what a table says of each file
         self.names: dict[Path, Path] = {}  # each file's path within the folder that was given
         self.hinted: set[Path] = set()  # the files whose names suggest a mask

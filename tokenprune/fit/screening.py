@@ -6,7 +6,7 @@
 __all__ = ['THUMBNAIL', 'SAME', 'LARGEST_SIZE', 'BLANK_SPREAD', 'BLANK_RANGE', 'ENOUGH', 'first_copies', 'check_scale', 'screen',
            'image_digests']
 
-# %% ../../nbs/fit/03_screening.ipynb #63c421eb
+# %% ../../nbs/fit/03_screening.ipynb #371c2b3d
 import warnings
 
 import torch
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..storage import fingerprint
-from ..vit.model import PrunedViT
+from ..vit.trunk import Prunable
 
 # %% ../../nbs/fit/03_screening.ipynb #9c111b09
 THUMBNAIL, SAME = 32, 0.02
@@ -26,11 +26,11 @@ def first_copies(x: Tensor) -> Tensor:
     same = torch.cdist(thumbnails, thumbnails, p=torch.inf) <= SAME * thumbnails.std()
     return same.byte().argmax(1).cpu()
 
-# %% ../../nbs/fit/03_screening.ipynb #32073ee0
+# %% ../../nbs/fit/03_screening.ipynb #baa7d9fd
 LARGEST_SIZE = 10.0  # a root mean square that no normalised image reaches
 
 
-def _pixel_range(model: PrunedViT) -> tuple[float, float]:
+def _pixel_range(model: Prunable) -> tuple[float, float]:
     "The values of black and white in the model's input, or zero for both where they are unknown."
     if not model.knows_preprocess:
         return 0.0, 0.0
@@ -38,7 +38,7 @@ def _pixel_range(model: PrunedViT) -> tuple[float, float]:
     return min(-mean / std for mean, std in channels), max((1 - mean) / std for mean, std in channels)
 
 
-def check_scale(model: PrunedViT, x: Tensor) -> None:
+def check_scale(model: Prunable, x: Tensor) -> None:
     "Refuse images `x` that were never normalised."
     low, high = float(x.min()), float(x.max())
     size = max(float(image.float().square().mean().sqrt()) for image in x)
@@ -48,12 +48,12 @@ def check_scale(model: PrunedViT, x: Tensor) -> None:
     if low >= 0 and high <= 1 and _pixel_range(model)[0] < 0:
         warnings.warn(f"the images lie in [0, 1], so the fit holds for that scale only; {advice}", stacklevel=2)
 
-# %% ../../nbs/fit/03_screening.ipynb #ec47486e
+# %% ../../nbs/fit/03_screening.ipynb #14ecc648
 BLANK_SPREAD, BLANK_RANGE = 0.02, 0.2  # noise of about one grey level in a normalised 8-bit image, and its extremes
 ENOUGH = 8
 
 
-def screen(model: PrunedViT, x: Tensor, copies: Tensor | None = None) -> Tensor:
+def screen(model: Prunable, x: Tensor, copies: Tensor | None = None) -> Tensor:
     "Which of images `x` are not repeats, by their first `copies`. Images that cannot calibrate `model` are refused."
     new = (first_copies(x) if copies is None else copies) == torch.arange(len(x))
     faint = (x.std((2, 3)) < BLANK_SPREAD) & (x.amax((2, 3)) - x.amin((2, 3)) < BLANK_RANGE)
@@ -64,7 +64,8 @@ def screen(model: PrunedViT, x: Tensor, copies: Tensor | None = None) -> Tensor:
             f"of {len(x)} calibration images, {int(blank.sum())} are blank and {int((~new & ~blank).sum())} repeat "
             f"another, which leaves {useful}; give at least {ENOUGH} different images like those the model will see"
         )
-    check_scale(model, x)
+    if not model.prepares_images:  # one that does may well want raw values
+        check_scale(model, x)
     return new
 
 # %% ../../nbs/fit/03_screening.ipynb #cf827daf

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['race', 'ratio', 'caller', 'speedup', 'count_flops', 'hardware']
 
-# %% ../../nbs/search/01_timing.ipynb #ab111f29
+# %% ../../nbs/search/01_timing.ipynb #49fa840b
 import platform
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 
-from ..vit.model import BACKBONES, PrunedViT, evaluating, library_of
+from ..vit.model import BACKBONES, PrunedViT, library_of
+from ..vit.trunk import evaluating
 
 # %% ../../nbs/search/01_timing.ipynb #dc0f9c5c
 def race(calls: Sequence[Callable[[], object]], device: torch.device, seconds: float = 3.0, rounds: int = 5) -> Tensor:
@@ -45,11 +46,12 @@ def ratio(times: Tensor, column: int = 1) -> float:
     "How many times faster a `column` of a race is than its first."
     return float((times[:, 0] / times[:, column]).quantile(0.5))
 
-# %% ../../nbs/search/01_timing.ipynb #001e9167
+# %% ../../nbs/search/01_timing.ipynb #f7dc7de5
 def caller(model: nn.Module, x: Tensor) -> Callable[[], Any]:
     "`model(x)`, ready to call."
     host = model.host if isinstance(model, PrunedViT) else model
-    return partial(model, x, **BACKBONES[library_of(model)].options(host, x))
+    library = library_of(host)
+    return partial(model, x, **(BACKBONES[library].options(host, x) if library else {}))
 
 # %% ../../nbs/search/01_timing.ipynb #fbe2d3a6
 def speedup(model: nn.Module, fast: nn.Module, x: Tensor, seconds: float = 3.0, rounds: int = 5) -> float:
@@ -57,7 +59,7 @@ def speedup(model: nn.Module, fast: nn.Module, x: Tensor, seconds: float = 3.0, 
     with evaluating(model, fast):
         return ratio(race([caller(model, x), caller(fast, x)], x.device, seconds, rounds))
 
-# %% ../../nbs/search/01_timing.ipynb #5ba840ac
+# %% ../../nbs/search/01_timing.ipynb #691800fa
 class _Flops(TorchDispatchMode):
     total = 0
 

@@ -4,16 +4,17 @@
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'WEIGHTS', 'MODEL', 'HEADS', 'EVAL', 'MARK', 'MAX_JSON_BYTES', 'MAX_NESTING', 'MAX_COUNT',
-           'MAX_LAYERS', 'MAX_SIDE', 'MAX_NUMBER', 'head_config', 'is_ours', 'check_destination', 'save', 'locate',
-           'load']
+           'MAX_LAYERS', 'MAX_SIDE', 'MAX_NUMBER', 'STEM_TOLERANCE', 'head_config', 'is_ours', 'check_destination',
+           'save', 'locate', 'load']
 
-# %% ../../nbs/tools/02_checkpoint.ipynb #7a7a254c
+# %% ../../nbs/tools/02_checkpoint.ipynb #7387677f
 import json
 import math
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +26,20 @@ from torch import nn
 from ..checks import check_count
 from ..data.reading import PathLike, check_path
 from ..storage import digest, write_tensors, write_whole
-from .blueprint import all_tensors, build, describe
-from ..vit.model import PrunedViT, agree, as_pruned, count_parameters, evaluating, probe_image, refuse_hooks
+from .blueprint import PIPELINE, all_tensors, build, describe, stem_sample
+from ..vit.pipeline import Pipeline, same_output
+from ..vit.prunable import as_prunable, is_pipeline
+from ..vit.slots import copy_model
+from ..vit.trunk import Prunable, count_parameters, evaluating, noise_images, refuse_hooks
 
-# %% ../../nbs/tools/02_checkpoint.ipynb #76220675
-FORMAT_VERSION = 2
+# %% ../../nbs/tools/02_checkpoint.ipynb #b61e9888
+FORMAT_VERSION = 3
 WEIGHTS, MODEL, HEADS, EVAL = _FILES = "pruned_state_dict.safetensors", "model.json", "head_config.json", "eval.json"
 MARK = {"written_by": "tokenprune"}
 _PREVIOUS, _STAGING = ".tokenprune-previous", ".tokenprune-saving-"
 
 
-def head_config(model: PrunedViT) -> dict[str, Any]:
+def head_config(model: Prunable) -> dict[str, Any]:
     "Each block's heads, in the original numbering. A removed block has none."
     blocks, live = {}, model.live_blocks()
     for number, count in enumerate(model.dense["heads"]):
@@ -88,18 +92,18 @@ def _commit(staging: Path, folder: Path) -> None:
     finally:
         _roll_back(folder)
 
-# %% ../../nbs/tools/02_checkpoint.ipynb #010366aa
-def _rebuildable(model: PrunedViT) -> dict[str, Any]:
+# %% ../../nbs/tools/02_checkpoint.ipynb #b4e41b28
+def _rebuildable(model: Prunable) -> dict[str, Any]:
     "The blueprint as JSON would give it back, once it is seen to give the same model."
     try:
-        plan, x = json.loads(json.dumps(describe(model))), probe_image(model)
-        twin = build(plan, {name: tensor.detach() for name, tensor in all_tensors(model).items()})
+        plan, x = json.loads(json.dumps(describe(model))), model.cast(noise_images(model.input_shape))
+        host = copy_model(model.host) if isinstance(model, Pipeline) else None
+        twin = build(plan, {name: tensor.detach() for name, tensor in all_tensors(model).items()}, host)
         with evaluating(model), torch.no_grad():
-            ours, theirs = model(x), twin(x)
+            ours, theirs = model.for_user()(x), twin.for_user()(x)
     except (TypeError, ValueError, AttributeError) as error:
         raise TypeError(f"this model has a layer that could not be rebuilt without its code: {error}") from error
-    pairs = [(ours, theirs)] if isinstance(ours, torch.Tensor) else zip(ours[:], theirs[:], strict=True)
-    if not all(agree(a, b) for a, b in pairs if isinstance(a, torch.Tensor)):
+    if not same_output(ours, theirs):
         raise TypeError("this model would not load as it is: it has layers of its own or weights that are not finite")
     return plan
 
@@ -114,8 +118,9 @@ def save(fast: nn.Module, folder: PathLike, *, report: Mapping[str, Any] | None 
     "Write `fast` to `folder`. An earlier checkpoint stays whole until the new one is. Other files are left alone."
     if not isinstance(report, Mapping | None):
         raise TypeError(f"report must come from evaluate, or be a dict, got {type(report).__name__}")
-    folder, model = check_destination(folder), as_pruned(fast)
-    refuse_hooks(model, [name for name, _ in model.named_children()])
+    folder, model = check_destination(folder), as_prunable(fast)
+    users_code = ["host"] if isinstance(model, Pipeline) else []  # it comes back with `into`, hooks and all
+    refuse_hooks(model, [name for name, _ in model.named_children() if name not in users_code])
     dense, pruned = model.dense["parameters"], count_parameters(model)
     summary = {"parameters": {"dense": dense, "pruned": pruned, "saved": dense - pruned}}
     summary |= {} if report is None else {"report": json.loads(json.dumps(dict(report), default=_plain))}
@@ -143,13 +148,13 @@ def locate(folder: PathLike, name: str) -> Path:
             return path
     raise ValueError(f"{folder} is not a whole tokenprune checkpoint: it has no {name}")
 
-# %% ../../nbs/tools/02_checkpoint.ipynb #3b056148
+# %% ../../nbs/tools/02_checkpoint.ipynb #4058d00e
 MAX_JSON_BYTES, MAX_NESTING = 2**23, 32
 MAX_COUNT, MAX_LAYERS = 1024, 2**15  # blocks in a model or heads in a block, and layers in all
 MAX_SIDE = 2**13  # of an input image, in pixels
 MAX_NUMBER = 2**20  # any other size: a width, or a number of classes
-_COUNTS = ("heads", "num_hidden_layers", "num_heads", "num_attention_heads", "prefix", "head_dim", "padding")
-_SIDES = ("size", "img_size", "image_size", "input_size", "grid")
+_COUNTS = ("heads", "num_hidden_layers", "num_heads", "num_attention_heads", "prefix", "reads", "head_dim", "padding")
+_SIDES = ("size", "img_size", "image_size", "input_size", "grid", "input")
 _LIMITS = dict.fromkeys(_COUNTS, MAX_COUNT) | dict.fromkeys(_SIDES, MAX_SIDE) | {"parameters": math.inf}
 
 
@@ -187,27 +192,84 @@ def _from_format_1(plan: dict[str, Any]) -> dict[str, Any]:
     promise = notes.pop("recall", None)
     return plan | {"notes": notes, "promise": promise, "host": plan["host"] | {"untrained": []}}
 
-# %% ../../nbs/tools/02_checkpoint.ipynb #c29d88f2
-def load(folder: PathLike) -> PrunedViT:
-    "The model saved in `folder`, on the CPU, in eval mode. The folder is read as data: nothing in it is run."
+# %% ../../nbs/tools/02_checkpoint.ipynb #4790a755
+def _selector_from(gate: dict[str, Any]) -> dict[str, Any]:
+    if gate["threshold"] is not None:
+        return {"kind": "Threshold", "threshold": gate["threshold"]}
+    if gate["keep"] is not None and (gate["solver"], gate["coverage"]) == ("direct", "energy"):
+        return {"kind": "Merging" if gate["merge"] else "TopK", "keep": gate["keep"]}
+    kind = {"direct": "DirectSolver", "primal-dual": "PrimalDual"}[gate["solver"]]
+    return {"kind": kind} | {name: gate[name] for name in ("coverage", "keep", "epsilon")}
+
+
+def _from_format_2(plan: dict[str, Any]) -> dict[str, Any]:
+    gates = plan["gates"].items()
+    return plan | {
+        "gates": {n: {"kind": "Gate", "scorer": g["scorer"], "selector": _selector_from(g)} for n, g in gates}
+    }
+
+
+_MIGRATIONS = [_from_format_1, _from_format_2]
+
+# %% ../../nbs/tools/02_checkpoint.ipynb #aee4ab4b
+def _host_from(into: nn.Module, dense: dict[str, Any]) -> nn.Module:
+    "A copy of the pipeline `into` without its blocks, once it is seen to be like the one that was saved."
+    pipeline = as_prunable(into, dense["input"])
+    names = {"heads": "heads in each block", "reads": "blocks read", "prefix": "prefix tokens", "grid": "grid"}
+    for key, name in names.items():
+        if pipeline.dense[key] != dense[key]:
+            raise ValueError(
+                f"into= differs from the saved pipeline in its {name}: {pipeline.dense[key]}, not {dense[key]}"
+            )
+    return pipeline.host
+
+# %% ../../nbs/tools/02_checkpoint.ipynb #4253dd68
+STEM_TOLERANCE = 0.02  # room for another device's rounding, in half precision too
+
+
+@contextmanager
+def _damage_named(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError:
+        raise
+    except Exception as error:  # whatever a library makes of damaged settings
+        raise ValueError(f"{problem}: {error!r}") from error
+
+
+def load(folder: PathLike, *, into: nn.Module | None = None) -> Any:
+    "The model saved in `folder`, on the CPU, in eval mode. A pipeline is put `into` a copy of yours, on its device."
     plan, heads, weights = _read_json(locate(folder, MODEL)), _read_json(locate(folder, HEADS)), locate(folder, WEIGHTS)
-    if (version := plan.get("format_version")) not in (1, FORMAT_VERSION):
+    if (version := plan.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"{folder} has format version {version!r:.20}, and this release reads 1 to {FORMAT_VERSION}; "
             "upgrade tokenprune"
         )
+    needs_code = plan.get("library") == PIPELINE
+    if needs_code and not (isinstance(into, nn.Module) and is_pipeline(into)):
+        raise ValueError(f"{folder} holds a pipeline, which needs your code; open it with load(folder, into=pipeline)")
+    if not needs_code and into is not None and is_pipeline(into):
+        raise ValueError(f"{folder} holds a plain ViT, and not a pipeline; open it without into=")
     if digest(weights) != plan.get("sha256"):
         raise ValueError(f"{weights} does not match {MODEL}: it is truncated, damaged or from another checkpoint")
-    try:
-        plan = _from_format_1(plan) if version == 1 else plan
+    damaged = f"{MODEL} in {folder} does not describe its weights"
+    with _damage_named(damaged):
+        for migrate in _MIGRATIONS[int(plan["format_version"]) - 1 :]:
+            plan = migrate(plan)
         _check_sizes(plan | {"notes": {"size": plan["notes"].get("size")}})  # other notes build nothing
-        with torch.inference_mode(False):
-            model = build(plan, {name: tensor.clone() for name, tensor in load_file(weights).items()})
+        dense = {key: plan["dense"][key] for key in ("input", "heads", "reads", "prefix", "grid") if needs_code}
+    host = _host_from(into, dense) if into is not None and needs_code else None
+    device = "cpu" if host is None else str(next(host.parameters()).device)
+    with (
+        _damage_named(f"into= is not the pipeline saved in {folder}" if needs_code else damaged),
+        torch.inference_mode(False),
+    ):
+        model = build(plan, {name: tensor.clone() for name, tensor in load_file(weights, device).items()}, host)
         blocks = head_config(model)["blocks"]
-    except ImportError:
-        raise
-    except Exception as error:  # whatever a library makes of damaged settings
-        raise ValueError(f"{MODEL} in {folder} does not describe its weights: {error!r}") from error
+        if needs_code:
+            ours, saved = torch.tensor(stem_sample(model)), torch.tensor(plan["stem_sample"])
+            if not (ours - saved).norm() <= STEM_TOLERANCE * saved.norm():
+                raise ValueError("with the same weights, it makes other tokens of an image")
     if heads.get("blocks") != blocks:
         raise ValueError(f"{HEADS} in {folder} does not match the weights: it is edited or from another checkpoint")
-    return model
+    return model.for_user()
