@@ -5,26 +5,20 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import core, lesions, photos, speed, targets, throughput
+from benchmarks import core, lesions, photos, pipelines, speed, throughput
 from benchmarks.results import FOLDER, Results
 
 SUITES = {
     suite.__name__: suite
     for suite in (
+        *(pipelines.pipelines, pipelines.pipeline_rivals, pipelines.small_cnn, pipelines.backbones),
         *(core.core, lesions.lesions, lesions.recall, photos.photos, photos.heads),
-        *(
-            targets.targets,
-            targets.specialists,
-            targets.larger,
-            speed.speed,
-            throughput.throughput,
-            throughput.commands,
-        ),
+        *(speed.speed, throughput.throughput, throughput.commands),
     )
 }
 
 parser = argparse.ArgumentParser("benchmarks", description=__doc__)
-parser.add_argument("data", type=Path, help="holds brisc2025, Dataset_BUSI_with_GT, IDRiD and nips17")
+parser.add_argument("data", type=Path, help="holds brisc2025, Dataset_BUSI_with_GT, EMIDEC, IDRiD and nips17")
 parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {', '.join(SUITES)}; default: all")
 parser.add_argument("--out", type=Path, default=FOLDER, help="the folder of result files")
 args = parser.parse_args()

@@ -4,13 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tokenprune.fit.calibration import Calibration, default_block
-from tokenprune.fit.saliency import saliency
-from tokenprune.levers.tokens import fitted, with_gates
-from tokenprune.theory.ridge import Ridge, held_back
+from tokenprune.fit.calibration import Calibration
+from tokenprune.fit.operating_point import keep_operating_point
+from tokenprune.fit.readout import fit_readout, student_of
+from tokenprune.levers.tokens import with_gates
+from tokenprune.theory.ridge import Ridge
 from tokenprune.vit.gates import Gate
 from tokenprune.vit.layers import Stream
-from tokenprune.vit.model import PrunedViT
+from tokenprune.vit.selectors import TopK
+from tokenprune.vit.trunk import Prunable
 
 
 class Random(nn.Module):
@@ -30,21 +32,21 @@ class Brightness(nn.Module):
     def __init__(self, calibration: Calibration, block: int) -> None:
         super().__init__()
         ridge, tokens = Ridge(), calibration.tokens(block)[:, calibration.prefix :]
-        for chunk, rows in enumerate(calibration.chunks):
+        for rows, held in calibration.batches():
             pixels = F.adaptive_avg_pool2d(calibration.x[rows].mean(1), calibration.grid).flatten(1)
-            ridge.add(tokens[rows], pixels[..., None], held=held_back(chunk))
+            ridge.add(tokens[rows], pixels[..., None], held=held)
         self.weight, self.bias = ridge.solve()
 
     def forward(self, stream: Stream, prefix: int, grid: tuple[int, int]) -> Tensor:
         return F.linear(stream.x[:, prefix:], self.weight, self.bias)[..., 0].sigmoid()
 
 
-def with_score(calibration: Calibration, scorer: nn.Module, keep: float, matters: Tensor) -> PrunedViT:
-    """The teacher, keeping the top `keep` of `scorer` from the default block on."""
-    return fitted(calibration, with_gates(calibration, {default_block(calibration): Gate(scorer, keep)}), matters)
+def with_score(calibration: Calibration, scorer: nn.Module, keep: float, block: int) -> Prunable:
+    """The teacher, keeping the top `keep` of `scorer` from `block` on."""
+    return with_gates(calibration, {block: Gate(scorer, TopK(keep))})
 
 
-def truncation(calibration: Calibration, depth: int) -> PrunedViT:
+def truncation(calibration: Calibration, depth: int) -> Prunable:
     """The first `depth` blocks, then one linear map, fitted to the head's answers where there is a head."""
-    matters = saliency(calibration, default_block(calibration))
-    return fitted(calibration, with_gates(calibration, {}, depth), matters)
+    student = fit_readout(student_of(calibration.teacher, {}, depth), calibration)
+    return keep_operating_point(student, *calibration.split())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenprune.data.batches import batches
+from tokenprune.data.batches import Batch, batches
 from tokenprune.data.preprocess import Preprocess
 
 CALIBRATION = 256
@@ -36,7 +36,7 @@ def image_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.suffix in (".jpg", ".png") and "_mask" not in path.stem)
 
 
-def _items(root: Path, name: str) -> list[Item]:
+def listed(root: Path, name: str) -> list[Item]:
     if name == "nips17":
         with (root / "nips17/images.csv").open(encoding="utf-8") as file:
             label = {row["ImageId"]: int(row["TrueLabel"]) - 1 for row in csv.DictReader(file)}
@@ -53,24 +53,24 @@ def _items(root: Path, name: str) -> list[Item]:
     return [(file, [mask for mask in lesions if mask.stem.startswith(f"{file.stem}_")], None) for file in files]
 
 
-def _read(items: list[Item], preprocess: Preprocess) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def read_items(items: list[Item], preprocess: Preprocess) -> Batch:
     with tempfile.TemporaryDirectory() as scratch:
         rows = [(file.absolute(), mask and mask.absolute()) for file, masks, _ in items for mask in masks or [""]]
         with (table := Path(scratch, "set.csv")).open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("image", "mask"), *rows])
         labels = None if items[0][2] is None else [label for _, _, label in items]
         columns = zip(*batches(table, preprocess, labels=labels), strict=True)
-    return tuple(None if column[0] is None else torch.cat(column) for column in columns)
+    return Batch(*(None if column[0] is None else torch.cat(column) for column in columns))
 
 
 def load(root: Path, name: str, preprocess: Preprocess, calibration: int = CALIBRATION, test: int = 0) -> Data:
     """One set. IDRiD has three folds; the others have one split. BRISC's test rows end with 40 normal scans."""
-    items = _items(root, name)
+    items = listed(root, name)
     items = [items[i] for i in _shuffled(len(items))[: calibration + (test or TEST.get(name, 0))]]
     if name == "brisc":
         normal = image_files(root / "brisc2025/classification_task/train/no_tumor")
         items += [(normal[i], [], None) for i in _shuffled(len(normal))[:40]]
-    x, masks, labels = _read(items, preprocess)
+    x, masks, _, labels = read_items(items, preprocess)
     rows = torch.arange(len(x))
     if name == "idrid":
         return Data(x, masks, labels, [(rows[rows % 3 != fold], rows[rows % 3 == fold]) for fold in range(3)])

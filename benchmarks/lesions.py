@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean, stdev
@@ -15,10 +16,10 @@ from benchmarks.baselines import Brightness, Centre, Random, truncation, with_sc
 from benchmarks.results import Results
 from benchmarks.study import Study, study
 from benchmarks.tome import ToMe
-from tokenprune.fit.calibration import Calibration, default_block
+from tokenprune.fit.calibration import Calibration, block_at, calibration_from
 from tokenprune.fit.recall import Annotated, fit_recall_gate, set_aside
-from tokenprune.fit.saliency import saliency
 from tokenprune.levers.tokens import fit_tokens
+from tokenprune.vit.layers import Stream
 from tokenprune.vit.scorers import ClassAttention
 
 Method = Callable[[int], nn.Module]  # from a fold to its model
@@ -26,18 +27,17 @@ Method = Callable[[int], nn.Module]  # from a fold to its model
 
 def _methods(s: Study) -> dict[str, Method]:
     free, headed = partial(s.calibration, head=False), partial(s.calibration, head=True)
-    matters = cache(lambda fold: saliency(free(fold), 3))
 
     def scored(make: Callable[[Calibration], nn.Module]) -> Method:
-        return lambda fold: with_score(c := free(fold), make(c), 0.25, matters(fold))
+        return lambda fold: with_score(c := free(fold), make(c), 0.25, 3)
 
-    def ours(**options: Any) -> Method:
-        return lambda fold: fit_tokens(free(fold), **options)
+    def ours(block: int = 3, **options: Any) -> Method:
+        return lambda fold: fit_tokens(free(fold, block=block), block, **options)
 
-    patches = s.all.grid[0] * s.all.grid[1]
+    patches = s.grid[0] * s.grid[1]
     methods = {
-        "default": ours(keep=0.25),
-        "with head": lambda fold: fit_tokens(headed(fold), keep=0.25),
+        "default": ours(3 if s.name == "idrid" else 2, keep=0.25),
+        "with head": lambda fold: fit_tokens(headed(fold), 2, keep=0.25),
         "class attention": scored(lambda c: ClassAttention()),
         "random": scored(lambda c: Random()),
         "centre": scored(lambda c: Centre()),
@@ -92,21 +92,24 @@ def lesions(root: Path, results: Results) -> None:
         results.once(f"fit time/{label}", partial(_fit_time, study(root, "brisc"), head))
 
 
-def _split(s: Study, pool: Tensor, seed: int) -> tuple[float, float]:
+def _split(s: Study, everything: Calibration, pool: Tensor, seed: int) -> tuple[float, float]:
     """Recall and the share of patches kept on the other scans, after calibrating on 100 drawn from `pool`."""
     torch.manual_seed(seed)
-    rows, block = pool[torch.randperm(len(pool))], default_block(s.all, 1 / 3)
+    rows, (block,) = pool[torch.randperm(len(pool))], everything.stored
     scans = Annotated(s.data.x[rows[:100]], s.lesion[rows[:100]], torch.arange(100))
-    calibration = Calibration(s.dense, scans.x, None, {block: s.all.tokens(block)[rows[:100]]})
+    calibration = replace(everything[rows[:100]], patients=scans.groups)
     gate, lesion = fit_recall_gate(calibration, scans, 0.95, block, set_aside(scans, 0.95)), s.lesion[rows[100:]]
-    scores = [gate.scorer(s.all.stream(part, block), s.all.prefix, s.all.grid) for part in rows[100:].split(16)]
-    kept = gate.choose(torch.cat(scores), lesion.shape[1]).mask
+    scores = [gate.scorer(everything.stream(part, block), s.prefix, s.grid) for part in rows[100:].split(16)]
+    kept = gate.selector.select(torch.cat(scores), lesion.shape[1]).mask
     return float(((lesion * kept).sum(1) / lesion.sum(1)).mean()), float(kept.float().mean())
 
 
 def _guarantee(s: Study) -> dict[str, Any]:
     pool = s.lesion.any(1).nonzero()[:, 0]
-    recalls, shares = zip(*(_split(s, pool, seed) for seed in range(50)), strict=True)
+    block = block_at(s.dense, 1 / 3)
+    early = torch.cat([s.dense.blocks[block - 1](Stream(part)).x for part in s.tokens[block - 1].split(16)])
+    everything = calibration_from(s.dense, s.data.x, s.features, block, early, None)
+    recalls, shares = zip(*(_split(s, everything, pool, seed) for seed in range(50)), strict=True)
     rows = pool[:100]
     fast = tp.prune_tokens(s.model, s.data.x[rows], recall=0.95, masks=s.data.masks[rows] > 0.5)
     summary = {"recall": fmean(recalls), "standard_error": stdev(recalls) / 50**0.5, "patches_kept": fmean(shares)}

@@ -65,7 +65,7 @@ def photos(root: Path, results: Results) -> None:
     s = study(root, "nips17")
     for r in (13, 19):
         results.once(f"ToMe, r = {r}", partial(row, s, partial(ToMe, s.model, r)))
-    results.once("prune_tokens, keep 0.25", partial(row, s, lambda: fit_tokens(s.calibration(0, True), 0.25), False))
+    results.once("prune_tokens, keep 0.25", partial(row, s, lambda: fit_tokens(s.calibration(0, True), 3, 0.25), False))
     results.once("compress 1.5", partial(row, s, lambda: tp.compress(s.model, s.images(), speedup=1.5, progress=False)))
 
 

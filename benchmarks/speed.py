@@ -18,6 +18,7 @@ from benchmarks.study import study
 from tokenprune.levers.tokens import fit_tokens
 from tokenprune.samples import phantoms
 from tokenprune.search.timing import count_flops, race, ratio
+from tokenprune.vit.selectors import TopK
 
 CPU = torch.device("cpu")
 CASES = [
@@ -51,18 +52,18 @@ def _case(width: str, size: int, batch: int, dtype: str) -> dict[str, float]:
 
 def _packed(root: Path) -> dict[str, float]:
     s = study(root, "busi")
-    packed, x = fit_tokens(s.calibration(0, False)[:64], epsilon=0.15), s.data.x[256:272]
+    packed, x = fit_tokens(s.calibration(0, False, 2)[:64], 2, epsilon=0.15), s.data.x[256:272]
     chosen = packed.select(x)
     fixed = copy.deepcopy(packed)
     (gate,) = fixed.gates.values()
-    gate.keep, gate.epsilon = float(chosen.mask.float().mean()), None
+    gate.selector = TopK(float(chosen.mask.float().mean()))
     times = race([partial(fixed, x), partial(packed, x)], CPU, 0, 7)
     return {"share_of_fixed_speed": ratio(times), "least_k": int(chosen.k.min()), "most_k": int(chosen.k.max())}
 
 
 def _onnx(root: Path) -> dict[str, float]:
     s = study(root, "busi")
-    fast, x, sessions = fit_tokens(s.calibration(0, False)[:64], keep=0.25), s.data.x[256:272], []
+    fast, x, sessions = fit_tokens(s.calibration(0, False, 2)[:64], 2, keep=0.25), s.data.x[256:272], []
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the two sessions share the cores

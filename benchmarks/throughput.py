@@ -72,7 +72,7 @@ def _process(script: str, *arguments: object) -> dict[str, float]:
 
 def throughput(root: Path, results: Results) -> None:
     s, jpegs = study(root, "brisc"), image_files(root / "brisc2025/segmentation_task/train/images")
-    fast = fit_tokens(s.calibration(0, False)[:32], keep=0.25)
+    fast = fit_tokens(s.calibration(0, False, 2)[:32], 2, keep=0.25)
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
         for kind in ("JPEG", "DICOM"):

@@ -1,0 +1,167 @@
+"""`compress` on whole segmenters, beside its rivals, judged by the masks that a user would see."""
+
+import copy
+import time
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+import tokenprune as tp
+from benchmarks import rivals
+from benchmarks.results import Results
+from benchmarks.segmenter import FOUR_BLOCKS, LAST_BLOCK, Segmenter, train
+from benchmarks.splits import CLASSES, splits
+from benchmarks.tome import MergingPipeline
+from tokenprune.data.batches import batches
+from tokenprune.evidence.tally import Tally
+from tokenprune.fit.calibration import MAX_IMAGES, Calibration, fitting, open_request
+from tokenprune.fit.head import find_head
+from tokenprune.fit.readout import student_of
+from tokenprune.kernels import quick_products
+from tokenprune.search.timing import race, ratio
+from tokenprune.storage import write_tensors
+from tokenprune.vit.prunable import as_prunable
+
+CACHE = Path(__file__).parents[1] / ".cache/decoders"
+SPEEDUP, BATCH = 5, 16
+
+
+class Case:
+    """One data set, and a segmenter that is trained on its first split."""
+
+    def __init__(self, root: Path, name: str, reads: tuple[int, ...]) -> None:
+        classes = len(CLASSES[name])
+        self.task = "binary" if classes == 1 else "multiclass"  # for the scoring only: no fit is told
+        torch.manual_seed(0)
+        self.model = Segmenter(1 if classes == 1 else classes + 1, reads)
+        parts = splits(root, name, tp.prunable(self.model.vit).preprocess)
+        self.images, self.test = parts["calibration"], parts["test"]
+        self.folder = CACHE / f"{name}-{len(reads)}"
+        if not (weights := self.folder.with_suffix(".safetensors")).exists():
+            train(self.model, parts["decoder"])
+            CACHE.mkdir(parents=True, exist_ok=True)
+            write_tensors(self.model.decoder.state_dict(), weights, {})
+        self.model.decoder.load_state_dict(load_file(weights))
+        self.model.eval().requires_grad_(False)
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        with fitting():
+            return open_request(self.model, self.images.x, None, None, self.images.patients).calibrate()
+
+    @cached_property
+    @quick_products()
+    def dense(self) -> list[Tensor]:
+        return [self.model(x) for x in self.test.x.split(BATCH)]
+
+    def speed(self, fast: nn.Module, batch: int = BATCH, rounds: int = 5) -> dict[str, float]:
+        x = self.test.x[:batch]
+        times = race([partial(self.model, x), partial(fast, x)], x.device, 1, rounds)
+        return {"speedup": ratio(times), "dense_ms": 1e3 * float(times[:, 0].median()) / batch}
+
+    def score(self, fast: nn.Module) -> dict[str, Any]:
+        """The figures of `evaluate` on the test split, without running the dense model again."""
+        view = as_prunable(self.model)
+        tally = Tally(view, find_head(view, None, self.task, self.test.x))
+        for dense, batch in zip(self.dense, batches(self.test.x, None, masks=self.test.masks), strict=True):
+            with quick_products():
+                tally.add_outputs(dense, fast(batch.x), batch)
+        report = tally.result(self.test.patients.tolist())
+        report.pop("by_patient", None)
+        return report | self.speed(fast) | {"speedup_at_batch_1": self.speed(fast, batch=1)["speedup"]}
+
+    def row(self, make: Callable[[], nn.Module]) -> dict[str, Any]:
+        """Fit, score and time one model. The cost of the fit is also given in dense passes over its images."""
+        start = time.perf_counter()
+        with fitting():
+            fast = make()
+        seconds, row = time.perf_counter() - start, self.score(fast)
+        passes = 1e3 * seconds / row["dense_ms"] / min(MAX_IMAGES, len(self.images.x))
+        return row | {
+            "fit_seconds": seconds,
+            "dense_passes": passes,
+            "compress": getattr(fast, "notes", {}).get("compress"),
+        }
+
+    def nearest(self, make: Callable[[int], nn.Module], settings: tuple[int, ...], speedup: float) -> int:
+        """The mildest of `settings` that is within a twentieth of `speedup`, or else the last."""
+        quick = (each for each in settings if self.speed(make(each), rounds=2)["speedup"] >= 0.95 * speedup)
+        return next(quick, settings[-1])
+
+
+def _compressed(case: Case) -> nn.Module:
+    fast = tp.compress(case.model, case.images.x, speedup=SPEEDUP, groups=case.images.patients, progress=False)
+    tp.save(fast, case.folder)
+    return fast
+
+
+def pipelines(root: Path, results: Results) -> None:
+    for name in CLASSES:
+        case = Case(root, name, FOUR_BLOCKS)
+        results.once(f"{name}/compress", partial(case.row, partial(_compressed, case)))
+
+
+def _rivals(case: Case) -> dict[str, Callable[[], nn.Module]]:
+    teacher = as_prunable(case.model)
+    smaller, merging = partial(rivals.SmallerInput, case.model), partial(MergingPipeline, teacher)
+    r = cache(lambda: case.nearest(lambda r: merging(r).for_user(), (64, 80, 96, 112, 128), SPEEDUP))
+
+    def truncated(train: bool) -> nn.Module:
+        return rivals.finished(student_of(teacher, {}, depth=2), case.calibration, train)
+
+    return {
+        "truncation": partial(truncated, False),
+        "truncation, trained": partial(truncated, True),
+        "smaller input": lambda: smaller(case.nearest(smaller, (112, 98, 84), SPEEDUP)),
+        "ToMe": lambda: merging(r()).for_user(),
+        "ToMe with our read-out": lambda: rivals.finished(merging(r(), early=True), case.calibration, False),
+        "random tokens": lambda: rivals.random_tokens(
+            as_prunable(tp.load(case.folder, into=case.model)), case.calibration
+        ),
+        "int8": lambda: rivals.Int8(case.model, case.images.x),
+    }
+
+
+def pipeline_rivals(root: Path, results: Results) -> None:
+    """Run `pipelines` first: the random tokens take the blocks of its models."""
+    for name in CLASSES:
+        case = Case(root, name, FOUR_BLOCKS)
+        for label, make in _rivals(case).items():
+            results.once(f"{name}/{label}", partial(case.row, make))
+
+
+def small_cnn(root: Path, results: Results) -> None:
+    """It gets as long as `compress` took, so run `pipelines` first, into the same folder."""
+    ours = Results(results.path.with_name("pipelines.json")).rows
+    for name in CLASSES:
+        case, seconds = Case(root, name, FOUR_BLOCKS), ours[f"{name}/compress"]["fit_seconds"]
+        teach = partial(rivals.taught_cnn, case.model, case.images.x[:MAX_IMAGES], seconds)
+        results.once(f"{name}/small CNN", partial(case.row, teach))
+
+
+class _Under(nn.Module):
+    """A last-block decoder on a backbone that was pruned without it."""
+
+    def __init__(self, backbone: tp.PrunedViT, case: Case) -> None:
+        super().__init__()
+        self.backbone, self.decoder, self.notes = backbone, copy.deepcopy(case.model.decoder), backbone.notes
+
+    def forward(self, x: Tensor) -> Tensor:
+        patches = self.backbone.forward_features(x)[:, self.backbone.num_prefix_tokens :]
+        return self.decoder([patches.mT.unflatten(2, self.backbone.grid(x))], x.shape[2:])
+
+
+def _without_head(case: Case) -> nn.Module:
+    return _Under(tp.compress(case.model.vit, case.images.x, speedup=3, progress=False), case)
+
+
+def backbones(root: Path, results: Results) -> None:
+    """`compress(speedup=3)` on the ViT alone, judged under a decoder that it never saw."""
+    for name in ("brisc", "busi"):
+        case = Case(root, name, LAST_BLOCK)
+        results.once(f"{name}/compress", partial(case.row, partial(_without_head, case)))
