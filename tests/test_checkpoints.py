@@ -46,6 +46,12 @@ def test_every_released_format_opens(folder):
     assert_close(run(expected["x"]), expected["y"], atol=1e-3, rtol=1e-3)
 
 
+def test_released_solvers_keep_their_settings():
+    folder = Path(__file__).with_name("checkpoints") / "1"
+    selectors = [repr(tp.load(folder / name).gates["1"].selector) for name in ("primal-dual", "coding-rate")]
+    assert selectors == ["PrimalDual(coverage='rankme', epsilon=0.2)", "DirectSolver(coverage='coding_rate', keep=0.5)"]
+
+
 def test_promises_and_windows_are_kept():
     first, second = (
         tp.load(Path(__file__).with_name("checkpoints") / name) for name in ("1/recall", "2/hf-vit-recall")
