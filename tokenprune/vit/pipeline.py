@@ -281,11 +281,8 @@ def _covered(host: nn.Module, patches: Any, blocks: Sequence[nn.Module], x: Tens
     greys = noise_images((1, *seen.grid)).to(x)
     flat = F.interpolate(greys, x.shape[2:]).expand_as(x)
     means = F.adaptive_avg_pool2d(_watch(host, patches, blocks, flat).pixels[:1].mean(1), seen.grid)
-    return (
-        list(x.shape[2:])
-        if torch.stack([greys.flatten(), means.flatten()]).float().corrcoef()[0, 1].abs() > ALIGNED
-        else None
-    )
+    correlation = torch.stack([greys.flatten(), means.flatten()]).float().corrcoef()[0, 1]
+    return list(x.shape[2:]) if correlation.abs() > ALIGNED else None
 
 # %% ../../nbs/vit/14_pipeline.ipynb #0157bd49
 def translate_pipeline(model: nn.Module, shape: Sequence[int] | None = None) -> Pipeline:
