@@ -24,7 +24,7 @@ website:
           [vit/01_layers.ipynb, vit/02_translate.ipynb, vit/03_surgery.ipynb, vit/04_backbones.ipynb,
            vit/05_published.ipynb, vit/06_huggingface.ipynb, vit/07_scorers.ipynb, vit/08_selectors.ipynb,
            vit/09_gates.ipynb, vit/10_trunk.ipynb, vit/11_model.ipynb, vit/12_finding.ipynb, vit/13_slots.ipynb,
-           vit/14_pipeline.ipynb, vit/15_prunable.ipynb, vit/16_hub.ipynb]
+           vit/14_watching.ipynb, vit/15_pipeline.ipynb, vit/16_prunable.ipynb, vit/17_hub.ipynb]
       - section: 4. Fitting
         contents:
           [fit/01_head.ipynb, fit/02_readings.ipynb, fit/03_screening.ipynb, fit/04_rarity.ipynb,

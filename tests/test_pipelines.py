@@ -16,8 +16,8 @@ import tokenprune as tp
 from tests.files import noise, picture
 from tests.pipelines import PIPELINES, Decoded, intermediates, make, small
 from tokenprune.samples import phantoms, tiny_segmenter, tiny_vit
-from tokenprune.vit.pipeline import tensors_in
 from tokenprune.vit.trunk import count_parameters
+from tokenprune.vit.watching import tensors_in
 
 pytestmark = pytest.mark.usefixtures("brief_training", "flop_clock")
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}

@@ -22,9 +22,10 @@ from torch.overrides import TorchFunctionMode
 
 from ..checks import check_finite
 from ..vit.model import PrunedViT
-from ..vit.pipeline import Pipeline, tensors_in
+from ..vit.pipeline import Pipeline
 from ..vit.slots import copy_model
 from ..vit.trunk import Prunable
+from ..vit.watching import tensors_in
 
 # %% ../../nbs/fit/01_head.ipynb #28c57c4a
 def _named_by(function: Any) -> list[nn.Module]:

@@ -27,10 +27,11 @@ from ..checks import check_count
 from ..data.reading import PathLike, check_path
 from ..storage import digest, write_tensors, write_whole
 from .blueprint import PIPELINE, all_tensors, build, describe, stem_sample
-from ..vit.pipeline import Pipeline, same_output
+from ..vit.pipeline import Pipeline
 from ..vit.prunable import as_prunable, is_pipeline
 from ..vit.slots import copy_model
 from ..vit.trunk import Prunable, count_parameters, evaluating, noise_images, refuse_hooks
+from ..vit.watching import same_output
 
 # %% ../../nbs/tools/02_checkpoint.ipynb #b61e9888
 FORMAT_VERSION = 3

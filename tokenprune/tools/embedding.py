@@ -29,9 +29,9 @@ from ..kernels import quick_products
 from ..storage import digest, fingerprint
 from .shards import Entry, Shards, latest
 from ..vit.model import PrunedViT
-from ..vit.pipeline import tensors_in
 from ..vit.prunable import as_prunable
 from ..vit.trunk import Prunable, evaluating
+from ..vit.watching import tensors_in
 
 # %% ../../nbs/tools/06_embedding.ipynb #b98c2289
 def _tensors_in(value: Any) -> Iterator[Tensor]:

@@ -26,9 +26,10 @@ from ..fit.calibration import check_alike, fitting, reader
 from ..fit.head import FrozenHead, Head, find_head
 from ..fit.screening import image_digests
 from ..search.timing import caller, count_flops, hardware, race, ratio
-from ..vit.pipeline import slots_in, tensors_in
+from ..vit.pipeline import slots_in
 from ..vit.prunable import as_prunable, is_pipeline, require_vit
 from ..vit.trunk import Prunable, count_parameters, evaluating, noise_images, side_by_side
+from ..vit.watching import tensors_in
 
 # %% ../../nbs/tools/03_evaluation.ipynb #797bc30f
 class _TwoViTs:
