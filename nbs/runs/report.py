@@ -9,11 +9,18 @@ from IPython.display import Markdown
 
 RESULTS = Path(__file__).with_name("results")
 NAMES = {"brisc": "BRISC", "busi": "BUSI", "idrid": "IDRiD"}
+SEGMENTED = {"brisc": "BRISC", "busi": "BUSI", "emidec": "EMIDEC"}  # the sets that have a whole segmenter
 
 
 def read(name: str, part: str = "rows") -> dict[str, Any]:
     """The rows of a result file, or its `setup`."""
     return json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))[part]
+
+
+def methods(name: str) -> dict[str, Any]:
+    """The rows of `compress` and of its rivals on one set's segmenter, by method."""
+    rows = read("pipelines") | read("pipeline_rivals") | read("small_cnn")
+    return {key.removeprefix(f"{name}/"): row for key, row in rows.items() if key.startswith(f"{name}/")}
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Markdown:
@@ -23,6 +30,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Markdown:
 
 
 def ranged(row: dict[str, Any], name: str, scale: float = 1, places: int = 2) -> str:
-    """A figure with its 95% interval."""
-    value, low, high = (f"{scale * x:.{places}f}" for x in (row[name], *row[f"{name}_interval"]))
-    return f"{value} ({low} to {high})"
+    """A figure with its 95% interval, if it has one. A figure that does not apply to `row` is left blank."""
+    if name not in row:
+        return ""
+    value, *interval = (f"{scale * x:.{places}f}" for x in (row[name], *row.get(f"{name}_interval", ())))
+    return f"{value} ({' to '.join(interval)})" if interval else value
