@@ -18,13 +18,14 @@ website:
            data/05_dicom.ipynb, data/06_volumes.ipynb, data/07_scans.ipynb, data/08_alignment.ipynb,
            data/09_label_maps.ipynb, data/10_masks.ipynb, data/11_tables.ipynb, data/12_collection.ipynb,
            data/13_pairing.ipynb, data/14_patients.ipynb, data/15_preprocess.ipynb, data/16_tensors.ipynb,
-           data/17_batches.ipynb]
+           data/17_batches.ipynb, data/18_sampling.ipynb]
       - section: 3. The transformer
         contents:
           [vit/01_layers.ipynb, vit/02_translate.ipynb, vit/03_surgery.ipynb, vit/04_backbones.ipynb,
            vit/05_published.ipynb, vit/06_huggingface.ipynb, vit/07_scorers.ipynb, vit/08_selectors.ipynb,
            vit/09_gates.ipynb, vit/10_trunk.ipynb, vit/11_model.ipynb, vit/12_finding.ipynb, vit/13_slots.ipynb,
-           vit/14_watching.ipynb, vit/15_pipeline.ipynb, vit/16_prunable.ipynb, vit/17_hub.ipynb]
+           vit/14_watching.ipynb, vit/15_pipeline.ipynb, vit/16_prunable.ipynb, vit/17_hub.ipynb,
+           vit/18_blueprint.ipynb]
       - section: 4. Fitting
         contents:
           [fit/01_head.ipynb, fit/02_readings.ipynb, fit/03_screening.ipynb, fit/04_rarity.ipynb,
@@ -44,8 +45,8 @@ website:
            search/05_compression.ipynb, search/06_distillation.ipynb]
       - section: 8. Tools
         contents:
-          [tools/01_blueprint.ipynb, tools/02_checkpoint.ipynb, tools/03_evaluation.ipynb, tools/04_plots.ipynb,
-           tools/05_shards.ipynb, tools/06_embedding.ipynb, tools/07_cli.ipynb]
+          [tools/01_checkpoint.ipynb, tools/02_evaluation.ipynb, tools/03_plots.ipynb,
+           tools/04_shards.ipynb, tools/05_embedding.ipynb, tools/06_cli.ipynb]
       - section: Shared pieces
         contents:
           [00_checks.ipynb, 01_storage.ipynb, 02_kernels.ipynb, 03_samples.ipynb, 81_main.ipynb]

@@ -25,9 +25,10 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from tests.files import dataset, dicom, nifti, picture
 from tokenprune import read_image, read_mask
-from tokenprune.data.batches import batches, sample
+from tokenprune.data.batches import batches
 from tokenprune.data.collection import Collection
 from tokenprune.data.preprocess import Preprocess, lesion_share
+from tokenprune.data.sampling import sample
 from tokenprune.data.scans import Scan, one_scan
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")

@@ -15,10 +15,11 @@ from skimage import data
 
 import tokenprune as tp
 from tests.files import dicom, made, noise, picture, slice_file, volume
-from tokenprune.data.batches import batches, find_masks, sample
+from tokenprune.data.batches import batches, find_masks
 from tokenprune.data.collection import Collection
 from tokenprune.data.label_maps import Verdict, verdict
 from tokenprune.data.patients import scan_groups
+from tokenprune.data.sampling import sample
 from tokenprune.samples import phantoms, tiny_vit
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")

@@ -30,7 +30,8 @@ from tests.files import (
     slice_file,
     volume,
 )
-from tokenprune.data.batches import batches, sample
+from tokenprune.data.batches import batches
+from tokenprune.data.sampling import sample
 from tokenprune.data.scans import Scan, one_scan
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")

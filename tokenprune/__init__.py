@@ -18,7 +18,7 @@ _PUBLIC = {
     "theory.pruner": "ConstrainedPruner PrunerResult",
     "theory.subspace": "fit_subspace Subspace",
     "data.scans": "read_image",
-    "data.batches": "sample",
+    "data.sampling": "sample",
     "data.masks": "read_mask",
     "data.preprocess": "Preprocess",
     "vit.model": "PrunedViT",

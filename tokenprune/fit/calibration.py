@@ -17,10 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import check_finite
-from ..data.batches import Images, sample_with_patients
+from ..data.batches import Images
 from ..data.collection import names_files
 from ..data.patients import Groups
 from ..data.preprocess import Preprocess
+from ..data.sampling import sample_with_patients
 from ..data.tensors import peek_shape
 from .head import FrozenHead, Head, find_head
 from .objectives import Geometry, Objective, objective_for
