@@ -14,6 +14,7 @@ from tokenprune.theory.ridge import descend
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 FOUR_BLOCKS, LAST_BLOCK = (2, 5, 8, 11), (11,)
 VIEWS, STEPS, BATCH = 4, 1200, 16  # each scan is seen as it is, and in three random views
+CROP = 16  # in patches: a step on larger images takes one square of this side from them
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Module:
@@ -38,9 +39,9 @@ class Decoder(nn.Module):
 class Segmenter(nn.Module):
     """Images to pixel logits."""
 
-    def __init__(self, outputs: int, reads: Sequence[int] = FOUR_BLOCKS) -> None:
+    def __init__(self, outputs: int, reads: Sequence[int] = FOUR_BLOCKS, side: int = 224, vit: str = DINOV2) -> None:
         super().__init__()
-        self.vit = timm.create_model(DINOV2, pretrained=True, img_size=224).requires_grad_(False)
+        self.vit = timm.create_model(vit, pretrained=True, img_size=side).requires_grad_(False)
         self.reads, self.decoder = list(reads), Decoder(len(reads), self.vit.embed_dim, outputs)
 
     def maps(self, x: Tensor) -> list[Tensor]:
@@ -69,6 +70,15 @@ def segmentation_loss(logits: Tensor, truth: Tensor) -> Tensor:
     return 1 - dice.mean() - (truth * log_p).sum(1).mean()
 
 
+def _cropped(maps: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
+    """A random square of the feature `maps`, and the same part of the `masks`."""
+    side, scale = maps.shape[-1], masks.shape[-1] // maps.shape[-1]
+    if side > CROP:
+        for axis, start in zip((-2, -1), torch.randint(side - CROP + 1, (2,)).tolist(), strict=True):
+            maps, masks = maps.narrow(axis, start, CROP), masks.narrow(axis, scale * start, scale * CROP)
+    return maps, masks
+
+
 def train(segmenter: Segmenter, split: Split) -> None:
     """Train the decoder on stored features. The loss is taken at half the images' resolution."""
     torch.manual_seed(0)
@@ -83,8 +93,9 @@ def train(segmenter: Segmenter, split: Split) -> None:
 
     def loss(step: int) -> Tensor:
         rows = torch.randint(len(maps), (BATCH,))
-        logits = segmenter.decoder(maps[rows].float().unbind(1), masks.shape[2:])
-        truth = logits.new_zeros(BATCH, max(2, logits.shape[1]), *masks.shape[2:]).scatter_(1, masks[rows].long(), 1.0)
+        features, marked = _cropped(maps, masks)
+        logits = segmenter.decoder(features[rows].float().unbind(1), marked.shape[2:])
+        truth = logits.new_zeros(BATCH, max(2, logits.shape[1]), *marked.shape[2:]).scatter_(1, marked[rows].long(), 1)
         return segmentation_loss(logits, truth)
 
     descend(segmenter.decoder.train(), loss, STEPS, rate=5e-3, decay=0.05)
