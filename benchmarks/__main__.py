@@ -5,20 +5,21 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import core, lesions, photos, pipelines, speed, throughput
+from benchmarks import core, lesions, photos, pipelines, specialists, speed, throughput
 from benchmarks.results import FOLDER, Results
 
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(pipelines.pipelines, pipelines.pipeline_rivals, pipelines.small_cnn, pipelines.backbones),
+        *(pipelines.pipelines, pipelines.pipeline_rivals, pipelines.backbones),
+        *(specialists.specialists, specialists.small_cnn),
         *(core.core, lesions.lesions, lesions.recall, photos.photos, photos.heads),
         *(speed.speed, throughput.throughput, throughput.commands),
     )
 }
 
 parser = argparse.ArgumentParser("benchmarks", description=__doc__)
-parser.add_argument("data", type=Path, help="holds brisc2025, Dataset_BUSI_with_GT, EMIDEC, IDRiD and nips17")
+parser.add_argument("data", type=Path, help="holds the data sets, each in its own folder")
 parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {', '.join(SUITES)}; default: all")
 parser.add_argument("--out", type=Path, default=FOLDER, help="the folder of result files")
 args = parser.parse_args()

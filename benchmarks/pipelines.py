@@ -15,7 +15,7 @@ import tokenprune as tp
 from benchmarks import rivals
 from benchmarks.results import Results
 from benchmarks.segmenter import FOUR_BLOCKS, LAST_BLOCK, Segmenter, train
-from benchmarks.splits import CLASSES, splits
+from benchmarks.splits import CLASSES, IDRID_FOLDS, MAIN_SETS, splits
 from benchmarks.tome import MergingPipeline
 from tokenprune.data.batches import batches
 from tokenprune.evidence.tally import Tally
@@ -38,7 +38,7 @@ class Case:
         classes = len(CLASSES[name])
         self.task = "binary" if classes == 1 else "multiclass"  # for the scoring only: no fit is told
         torch.manual_seed(0)
-        self.model = Segmenter(1 if classes == 1 else classes + 1, reads)
+        self.model = Segmenter(1 if classes == 1 else classes + 1, reads, 518 if name in IDRID_FOLDS else 224)
         parts = splits(root, name, tp.prunable(self.model.vit).preprocess)
         self.images, self.test = parts["calibration"], parts["test"]
         self.folder = CACHE / f"{name}-{len(reads)}"
@@ -101,7 +101,7 @@ def _compressed(case: Case) -> nn.Module:
 
 
 def pipelines(root: Path, results: Results) -> None:
-    for name in CLASSES:
+    for name in MAIN_SETS:
         case = Case(root, name, FOUR_BLOCKS)
         results.once(f"{name}/compress", partial(case.row, partial(_compressed, case)))
 
@@ -129,19 +129,10 @@ def _rivals(case: Case) -> dict[str, Callable[[], nn.Module]]:
 
 def pipeline_rivals(root: Path, results: Results) -> None:
     """Run `pipelines` first: the random tokens take the blocks of its models."""
-    for name in CLASSES:
+    for name in MAIN_SETS:
         case = Case(root, name, FOUR_BLOCKS)
         for label, make in _rivals(case).items():
             results.once(f"{name}/{label}", partial(case.row, make))
-
-
-def small_cnn(root: Path, results: Results) -> None:
-    """It gets as long as `compress` took, so run `pipelines` first, into the same folder."""
-    ours = Results(results.path.with_name("pipelines.json")).rows
-    for name in CLASSES:
-        case, seconds = Case(root, name, FOUR_BLOCKS), ours[f"{name}/compress"]["fit_seconds"]
-        teach = partial(rivals.taught_cnn, case.model, case.images.x[:MAX_IMAGES], seconds)
-        results.once(f"{name}/small CNN", partial(case.row, teach))
 
 
 class _Under(nn.Module):

@@ -17,9 +17,9 @@ from benchmarks.segmenter import Segmenter, random_view, segmentation_loss
 from tokenprune.fit.calibration import Calibration
 from tokenprune.fit.operating_point import keep_operating_point
 from tokenprune.fit.readout import fit_readout, infidelity, student_of
-from tokenprune.fit.training import train_briefly
+from tokenprune.fit.tuning import train_briefly
 from tokenprune.kernels import quick_products
-from tokenprune.search.compression import HELD_BACK
+from tokenprune.search.job import HELD_BACK
 from tokenprune.theory.ridge import schedule
 from tokenprune.vit.gates import Gate
 from tokenprune.vit.trunk import Prunable
@@ -32,7 +32,8 @@ def finished(student: Prunable, calibration: Calibration, train: bool) -> nn.Mod
     if train:
         candidates.append(train_briefly(student, fitted))
     best = min(candidates, key=lambda candidate: infidelity(candidate, held))
-    return keep_operating_point(best, fitted, held).eval().for_user()
+    others = fitted.thinned(len(held))
+    return keep_operating_point(best, others.showing(others.x.flip(-1)), held).eval().for_user()
 
 
 def random_tokens(chosen: Prunable, calibration: Calibration) -> nn.Module:

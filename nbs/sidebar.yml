@@ -6,7 +6,8 @@ website:
         contents: [howto/01_your_model.ipynb, howto/02_your_scans.ipynb, howto/03_deployment.ipynb]
       - section: Worked runs
         contents:
-          [runs/00_method.ipynb, runs/04_segmenters.ipynb, runs/01_solvers.ipynb, runs/02_lesions.ipynb,
+          [runs/00_method.ipynb, runs/07_specialists.ipynb, runs/04_segmenters.ipynb,
+           runs/01_solvers.ipynb, runs/02_lesions.ipynb,
            runs/03_photographs.ipynb, runs/05_speed.ipynb, runs/06_gpu.ipynb]
       - section: 1. Theory
         contents:
@@ -26,24 +27,31 @@ website:
            vit/09_gates.ipynb, vit/10_trunk.ipynb, vit/11_model.ipynb, vit/12_finding.ipynb, vit/13_slots.ipynb,
            vit/14_watching.ipynb, vit/15_pipeline.ipynb, vit/16_prunable.ipynb, vit/17_hub.ipynb,
            vit/18_blueprint.ipynb]
-      - section: 4. Fitting
+      - section: 4. A small network
+        contents:
+          [cnn/01_network.ipynb, cnn/02_windows.ipynb, cnn/03_specialist.ipynb, cnn/04_pretrained.ipynb]
+      - section: 5. Fitting
         contents:
           [fit/01_head.ipynb, fit/02_readings.ipynb, fit/03_screening.ipynb, fit/04_rarity.ipynb,
            fit/05_objectives.ipynb, fit/06_calibration.ipynb, fit/07_scout.ipynb, fit/08_recall.ipynb,
            fit/09_readout.ipynb, fit/10_restore.ipynb, fit/11_sensitivity.ipynb, fit/12_operating_point.ipynb,
-           fit/13_training.ipynb, fit/14_lever.ipynb]
-      - section: 5. Levers
+           fit/13_views.ipynb, fit/14_budget.ipynb, fit/15_training.ipynb, fit/16_tuning.ipynb,
+           fit/17_lessons.ipynb, fit/18_lever.ipynb]
+      - section: 6. Levers
         contents:
-          [levers/01_tokens.ipynb, levers/02_heads.ipynb, levers/03_width.ipynb, levers/04_depth.ipynb]
-      - section: 6. Evidence
+          [levers/01_tokens.ipynb, levers/02_heads.ipynb, levers/03_width.ipynb, levers/04_depth.ipynb,
+           levers/05_specialist.ipynb]
+      - section: 7. Evidence
         contents:
           [evidence/01_metrics.ipynb, evidence/02_findings.ipynb, evidence/03_decisions.ipynb,
            evidence/04_tally.ipynb]
-      - section: 7. A speed target
+      - section: 8. A speed target
         contents:
           [search/01_timing.ipynb, search/02_plans.ipynb, search/03_costs.ipynb, search/04_trials.ipynb,
-           search/05_compression.ipynb, search/06_distillation.ipynb]
-      - section: 8. Tools
+           search/05_job.ipynb, search/06_pruning.ipynb, search/07_contest.ipynb, search/08_finishing.ipynb,
+           search/09_compression.ipynb,
+           search/10_distillation.ipynb]
+      - section: 9. Tools
         contents:
           [tools/01_checkpoint.ipynb, tools/02_evaluation.ipynb, tools/03_plots.ipynb,
            tools/04_shards.ipynb, tools/05_embedding.ipynb, tools/06_cli.ipynb]

@@ -1,8 +1,11 @@
+import itertools
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from tokenprune.fit import scout, training
-from tokenprune.search import costs, timing
+from tokenprune.fit import budget, scout, tuning
+from tokenprune.search import contest, costs, timing
 from tokenprune.theory.ridge import descend
 from tokenprune.tools import evaluation
 
@@ -22,7 +25,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def brief_training(monkeypatch):
     """A scout or a model needs its full training only where a test checks what it finds."""
     monkeypatch.setattr(scout, "descend", lambda module, loss, _, *a, **k: descend(module, loss, 8, *a, **k))
-    monkeypatch.setattr(training, "BRIEF_STEPS", 4)
+    monkeypatch.setattr(tuning, "BRIEF_STEPS", 4)
 
 
 @pytest.fixture
@@ -32,5 +35,11 @@ def flop_clock(monkeypatch):
     def race(calls, *_, **__):
         return torch.tensor([[float(timing.count_flops(call)) for call in calls]], dtype=torch.float64)
 
-    for module in (timing, costs, evaluation):
+    for module in (timing, costs, contest, evaluation):
         monkeypatch.setattr(module, "race", race)
+
+
+@pytest.fixture
+def step_clock(monkeypatch):
+    """Each look at the clock takes a second, so that a minute is always the same number of steps."""
+    monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=itertools.count().__next__))

@@ -42,7 +42,8 @@ def test_it_loads_in_a_new_process_offline(tmp_path):
 def test_every_released_format_opens(folder):
     """These folders are never regenerated: a change that breaks one needs a migration."""
     expected = load_file(folder / "expected.safetensors")
-    run = tp.load(folder, into=tiny_segmenter()) if folder.name == "pipeline" else tp.load(folder).forward_features
+    model = tp.load(folder, into=tiny_segmenter() if folder.name == "pipeline" else None)
+    run = getattr(model, "forward_features", model)
     assert_close(run(expected["x"]), expected["y"], atol=1e-3, rtol=1e-3)
 
 

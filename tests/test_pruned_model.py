@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import tokenprune as tp
 from tests.families import make
 from tokenprune.samples import phantoms, tiny_vit
-from tokenprune.search import compression, timing
+from tokenprune.search import pruning, timing
 from tokenprune.search.timing import caller, count_flops
 from tokenprune.theory.guarantee import recall_threshold
 
@@ -167,7 +167,7 @@ def test_a_promise_lapses_with_other_pixels_or_a_hook(brief_training):
 
 def test_the_patients_that_set_the_threshold_do_not_decide_the_outcome(flop_clock, monkeypatch):
     """Their lesions are moved to where the gate does not look, which slows the model. It is still returned."""
-    model, set_aside = tiny_vit(embed_dim=96, depth=12), compression.set_aside
+    model, set_aside = tiny_vit(embed_dim=96, depth=12), pruning.set_aside
 
     def mislead(scans, recall):
         aside = set_aside(scans, recall)
@@ -178,15 +178,15 @@ def test_the_patients_that_set_the_threshold_do_not_decide_the_outcome(flop_cloc
         tp.compress(model, SCANS, speedup=13, recall=0.8, masks=MASKS, progress=False).notes["compress"]["speedup"]
         >= 13
     )
-    monkeypatch.setattr(compression, "set_aside", mislead)
-    calibrated = compression.fit_recall_gate
+    monkeypatch.setattr(pruning, "set_aside", mislead)
+    calibrated = pruning.fit_recall_gate
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="short of speedup=13"):
 
         def then_slow(*arguments):
-            patch.setattr(compression.Costs, "measure", lambda *_, **__: 12.0)
+            patch.setattr(pruning.Costs, "measure", lambda *_, **__: 12.0)
             return calibrated(*arguments)
 
-        patch.setattr(compression, "fit_recall_gate", then_slow)
+        patch.setattr(pruning, "fit_recall_gate", then_slow)
         slow = tp.compress(model, SCANS, speedup=13, recall=0.8, masks=MASKS, progress=False)
     assert slow.promise == 0.8 and slow.notes["compress"]["speedup"] < 13
     with pytest.raises(ValueError, match="out of reach with recall=0.8"):

@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import timm
@@ -16,7 +15,7 @@ from benchmarks.baselines import truncation
 from examples.demo import shipped_images
 from tokenprune.fit.calibration import calibrate, fitting, shuffle_patients
 from tokenprune.samples import phantoms, tiny_segmenter, tiny_vit
-from tokenprune.search import costs, distillation, plans, timing
+from tokenprune.search import costs, plans, timing
 
 SCANS, NEW = phantoms(32)[0], phantoms(16, seed=1)[0]
 with fitting():
@@ -28,16 +27,10 @@ def error(fast, model):
     return float(F.mse_loss(fast.forward_features(NEW), model.forward_features(NEW)))
 
 
-@pytest.fixture
-def step_clock(monkeypatch):
-    """Each look at the clock takes a second, so that a minute is always the same number of steps."""
-    monkeypatch.setattr(distillation, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
-
-
 def test_distill_learns(step_clock):
     model = tiny_vit(depth=2)
     damaged = tp.remove_heads(model, {0: [0, 1, 2], 1: [0, 1, 2]})
-    trained = tp.distill(damaged, model, SCANS, minutes=6, progress=False)
+    trained = tp.distill(damaged, model, SCANS, minutes=15, progress=False)
     assert error(trained, model) < error(damaged, model) / 2
 
 

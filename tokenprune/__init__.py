@@ -21,6 +21,7 @@ _PUBLIC = {
     "data.sampling": "sample",
     "data.masks": "read_mask",
     "data.preprocess": "Preprocess",
+    "cnn.specialist": "Specialist",
     "vit.model": "PrunedViT",
     "vit.prunable": "prunable",
     "levers.tokens": "prune_tokens",

@@ -121,12 +121,24 @@ def _file_pages(collection: Collection, preprocess: Preprocess, groups: Groups |
             yield x, _patients_of(scans, collection, groups)
 
 
-def _tensor_pages(images: Any, channels: int) -> Iterator[tuple[Tensor, list[int]]]:
-    "Each page, with the positions of its images."
-    if isinstance(images, Tensor) or is_indexed(images):
-        for row in _draw(range(len(images)), len(images), 0):
+def _item_pages(images: Any, channels: int) -> Iterator[tuple[Tensor, list[int]]]:
+    "Each item of a tensor or a data set, with its position for each of its images."
+    rows = _draw(range(len(images)), len(images), 0)
+    shape = next(tensor_batches([images[rows[0]]], channels)).shape[1:]
+    for row in rows:
+        try:
             x = torch.cat(list(tensor_batches([images[row]], channels)))
+            if x.shape[1:] != shape:
+                raise ValueError(f"its shape is {tuple(x.shape[1:])}, and not {tuple(shape)}")
+        except Exception as error:  # a data set is the user's code
+            warnings.warn(f"item {row} was left out of the training: {error}", stacklevel=2)
+        else:
             yield x, [row] * len(x)
+
+
+def _tensor_pages(images: Any, channels: int) -> Iterator[tuple[Tensor, list[int]]]:
+    if isinstance(images, Tensor) or is_indexed(images):
+        yield from _item_pages(images, channels)
     elif not isinstance(images, Iterator):
         positions = itertools.count()
         for x in tensor_batches(images, channels):

@@ -4,28 +4,28 @@
 
 # %% auto #0
 __all__ = ['HELD_BACK', 'TOKENS_AT_ONCE', 'MAX_IMAGES', 'MAX_VALUES', 'LEAST_IMAGES', 'fitting', 'shuffle_patients',
-           'last_patients', 'gather', 'Calibration', 'block_at', 'calibrate', 'calibration_from', 'reader',
-           'check_size', 'check_alike', 'Request', 'teacher_for', 'open_request', 'deliver']
+           'last_patients', 'first_held', 'gather', 'Calibration', 'block_at', 'calibrate', 'calibration_from',
+           'reader', 'check_size', 'check_alike', 'Request', 'teacher_for', 'open_request', 'fit_notes', 'deliver']
 
 # %% ../../nbs/fit/06_calibration.ipynb #66d6cf91
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..checks import check_finite
-from ..data.batches import Images
+from ..data.batches import Images, as_collection
 from ..data.collection import names_files
 from ..data.patients import Groups
 from ..data.preprocess import Preprocess
-from ..data.sampling import sample_with_patients
+from ..data.sampling import every_image, sample_with_patients
 from ..data.tensors import peek_shape
 from .head import FrozenHead, Head, find_head
 from .objectives import Geometry, Objective, objective_for
-from .screening import image_digests, screen
+from .screening import both_digests, screen
 from ..kernels import quick_products
 from ..vit.layers import Stream
 from ..vit.prunable import is_pipeline, require_vit, working_copy
@@ -55,6 +55,13 @@ def last_patients(patients: Tensor, count: int) -> Tensor:
     "Which images belong to the last `count` of `patients`."
     everyone = patients.unique()
     return torch.isin(patients, everyone[max(0, len(everyone) - count) :])
+
+
+def first_held(patients: Tensor, share: float) -> int:
+    "The row at which the held-back `patients` start. A lone patient's images have to stand for several."
+    patients = patients if len(patients.unique()) > 1 else torch.arange(len(patients))
+    count = len(patients.unique())
+    return int((~last_patients(patients, min(count - 1, max(1, round(share * count))))).sum())
 
 # %% ../../nbs/fit/06_calibration.ipynb #8ea2c71e
 TOKENS_AT_ONCE = 4096
@@ -115,10 +122,7 @@ class Calibration:
         return self.objective.prefix
 
     def first_held(self, share: float = HELD_BACK) -> int:
-        "The row at which the held-back patients start. A lone patient's images have to stand for several."
-        patients = self.patients if len(self.patients.unique()) > 1 else torch.arange(len(self))
-        count = len(patients.unique())
-        return int((~last_patients(patients, min(count - 1, max(1, round(share * count))))).sum())
+        return first_held(self.patients, share)
 
     def split(self, share: float = HELD_BACK) -> tuple["Calibration", "Calibration"]:
         "The images to fit on, and those that are held back."
@@ -159,6 +163,13 @@ class Calibration:
     def storing(self, block: int) -> "Calibration":
         "This set with the tokens that enter `block` at hand."
         return replace(self, stored={**self.stored, block: self.tokens(block)})
+
+    @quick_products()
+    def showing(self, x: Tensor) -> "Calibration":
+        "This set with each image replaced by another view `x` of it, and the dense model's answers for those."
+        features = gather((self.teacher.features(x[rows]) for rows in self.chunks), len(x))
+        answers = gather((self.objective.answer(features[rows], x[rows]) for rows in self.chunks), len(x))
+        return replace(self, x=x, features=features, answers=answers, stored={})
 
     def taught_by(self, model: Prunable) -> "Calibration":
         "The same images and answers, with the blocks of `model` standing in for the teacher's."
@@ -260,9 +271,18 @@ class Request:
     x: Tensor
     head: FrozenHead | None
     patients: Tensor
+    every_image: Iterable[tuple[Tensor, Hashable]] = ()  # all that were given, with their patients; read on demand
+    names: Mapping[int, Hashable] = field(default_factory=dict)  # what those call each of `patients`
 
     def calibrate(self, block: int | None = None) -> Calibration:
         return calibrate(self.teacher, self.x, self.head, self.patients, block)
+
+    def thinned(self, count: int) -> "Request":
+        "With at most `count` of the images, spread over all the patients."
+        if count >= len(self.x):
+            return self
+        rows = torch.arange(count) * len(self.x) // count
+        return replace(self, x=self.x[rows], patients=self.patients[rows])
 
 
 def teacher_for(model: nn.Module, images: Images, reading_like: Prunable | None = None) -> tuple[Prunable, Images]:
@@ -286,7 +306,9 @@ def open_request(
     "Copy `model`, `check` the copy, and draw the sample. Files are read as `reading_like` does, or else as it does."
     teacher, images = teacher_for(model, images, reading_like)
     check(teacher)
-    x, names = sample_with_patients(images, reader(reading_like or teacher, images), MAX_IMAGES, groups)
+    groups = list(groups) if isinstance(groups, Iterator) else groups  # they are read twice
+    preprocess, images = reader(reading_like or teacher, images), as_collection(images) or images
+    x, names = sample_with_patients(images, preprocess, MAX_IMAGES, groups)
     values = check_size(teacher, x).x.numel() * len(teacher.reads)
     rows = screen(reading_like or teacher, x).nonzero()[:, 0]
     frozen = find_head(teacher, head, task, x)
@@ -294,18 +316,23 @@ def open_request(
         values = max(values, frozen.size[0] * frozen.size[1] * frozen.layout.width)
     rows = rows[: max(LEAST_IMAGES, MAX_VALUES // values)]
     order, patients = shuffle_patients([names[row] for row in rows])
-    return Request(teacher, x[rows[order]], frozen, patients)
+    rows = rows[order]
+    named = {int(patient): names[row] for patient, row in zip(patients, rows, strict=True)}
+    return Request(teacher, x[rows], frozen, patients, every_image(images, preprocess, groups), named)
 
 # %% ../../nbs/fit/06_calibration.ipynb #52d93202
+def fit_notes(notes: Mapping[str, Any], calibration: Calibration, fitted: bool = True) -> dict[str, Any]:
+    "`notes`, with the images that a model has now seen, their size, and whether it was `fitted` to a head."
+    x, seen = calibration.x, {*calibration.teacher.notes.get("seen", []), *notes.get("seen", [])}
+    seen.update(both_digests(x))
+    found = {**notes, "head": True} if fitted and calibration.objective.has_head else dict(notes)
+    return found | {"seen": sorted(seen), "size": list(x.shape[2:])}
+
+
 def deliver(student: Prunable, calibration: Calibration, fitted: bool = True) -> Any:
     "`student` as a public call returns it: in eval mode, frozen if the teacher is, and set to read files at this size."
-    teacher, x = calibration.teacher, calibration.x
-    trainable = any(weight.requires_grad for weight in teacher.blocks.parameters())
+    trainable = any(weight.requires_grad for weight in calibration.teacher.blocks.parameters())
     nn.ModuleList([student.blocks, student.gates, student.readout]).requires_grad_(trainable)
     student.zero_grad()
-    if fitted and calibration.objective.has_head:
-        student.notes["head"] = True
-    seen = {*teacher.notes.get("seen", []), *student.notes.get("seen", [])}
-    seen.update(image_digests(x), image_digests(x.half()))  # they may come back in float16, which rounds differently
-    student.notes |= {"seen": sorted(seen), "size": list(x.shape[2:])}
+    student.notes |= fit_notes(student.notes, calibration, fitted)
     return student.eval().for_user()

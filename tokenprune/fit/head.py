@@ -235,8 +235,12 @@ class FrozenHead:
         rows, columns = (len(range(self.step // 2, side, self.step)) for side in self.layout.size)
         return rows, columns
 
+    def points(self, output: Any) -> Tensor:
+        "What a fit uses of a whole model's `output`: float32 logits, `(images, width)` or `(images, points, width)`."
+        return self.layout.logits(self.layout.values(self.finish(output), self.step))
+
     def __call__(self, features: Tensor, x: Tensor) -> Tensor:
-        "The answers that a fit uses: logits in float32, `(images, width)` or `(images, points, width)`."
+        "The same from `features`."
         return self.layout.logits(self.layout.values(self.output(features, x), self.step))
 
 # %% ../../nbs/fit/01_head.ipynb #4b46a7b6

@@ -83,7 +83,8 @@ class Multiclass(Reading):
         return output[..., None, :]
 
     def log_probabilities(self, output: Tensor) -> Tensor:
-        return self.logits(output).log_softmax(-1)
+        # With only a few classes, a softmax is many times faster along the first axis than along the last.
+        return self.logits(output).movedim(-1, 0).log_softmax(0).movedim(0, -1)
 
     def loss(self, output: Tensor, dense: Tensor) -> Tensor:
         guess, truth = self.log_probabilities(output), self.log_probabilities(dense)
@@ -91,7 +92,7 @@ class Multiclass(Reading):
 
     def saliency(self, output: Tensor) -> Tensor:
         decisions = torch.arange(len(self.background), device=output.device)
-        return 1 - self.logits(output).softmax(-1)[..., decisions, self.background].amin(-1)
+        return 1 - self.probabilities(output)[..., decisions, self.background].amin(-1)
 
     def strength(self, output: Tensor) -> Tensor:
         logits = self.logits(output)
@@ -106,7 +107,7 @@ class Multiclass(Reading):
         return self.logits(output).argmax(-1)
 
     def probabilities(self, output: Tensor) -> Tensor:
-        return self.logits(output).softmax(-1)
+        return self.log_probabilities(output).exp()
 
     def lesion_score(self, output: Tensor) -> Tensor:
         logits = self.logits(output)

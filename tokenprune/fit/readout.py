@@ -16,8 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..cnn.specialist import Specialist
 from .calibration import Calibration, gather
-from .objectives import token_weights
+from .objectives import HeadObjective, token_weights
 from ..kernels import quick_products
 from ..theory.ridge import Ridge, descend
 from ..vit.gates import Gate
@@ -46,20 +47,23 @@ def shared_blocks(student: Prunable, calibration: Calibration) -> int:
 
 # %% ../../nbs/fit/09_readout.ipynb #d463994f
 @quick_products()
-def answers_of(student: Prunable, calibration: Calibration, start: int = 0) -> Tensor:
+def answers_of(student: Prunable | Specialist, calibration: Calibration, start: int = 0) -> Tensor:
     "The answers of `student`, which has the teacher's blocks before `start`."
 
     def answer(rows: slice) -> Tensor:
-        x = calibration.x[rows]
+        x, objective = calibration.x[rows], calibration.objective
+        if isinstance(student, Specialist):
+            assert isinstance(objective, HeadObjective)
+            return objective.head.points(student(x.to(student.pixel_mean)))
         features = (
             student.finish(calibration.stream(rows, start), calibration.grid, start) if start else student.features(x)
         )
-        return calibration.objective.answer(features, x)
+        return objective.answer(features, x)
 
     return gather(map(answer, calibration.chunks), len(calibration))
 
 
-def infidelity(student: Prunable, calibration: Calibration, start: int = 0) -> float:
+def infidelity(student: Prunable | Specialist, calibration: Calibration, start: int = 0) -> float:
     "How far `student` is from the dense model, by the objective. Every search compares candidates by this."
     answers = answers_of(student, calibration, start)
     return float(calibration.objective.error(answers, calibration.answers, calibration.matters).nan_to_num(math.inf))

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['THUMBNAIL', 'SAME', 'LARGEST_SIZE', 'BLANK_SPREAD', 'BLANK_RANGE', 'ENOUGH', 'first_copies', 'check_scale', 'screen',
-           'image_digests']
+           'image_digests', 'both_digests']
 
 # %% ../../nbs/fit/03_screening.ipynb #371c2b3d
 import warnings
@@ -72,3 +72,8 @@ def screen(model: Prunable, x: Tensor, copies: Tensor | None = None) -> Tensor:
 def image_digests(x: Tensor) -> list[str]:
     "A short name for each of images `x`."
     return [fingerprint([image.bfloat16()])[:12] for image in x]
+
+
+def both_digests(x: Tensor) -> list[str]:
+    "Those, and the ones that they have if they come back in float16, which rounds differently."
+    return image_digests(x) + image_digests(x.half())

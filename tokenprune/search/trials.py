@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['COVERED_SCANS', 'USUAL_KEEP', 'LATEST_CUT', 'ROOMY', 'KEEP_STEP', 'DEPTH_STEP', 'Move', 'AIM', 'SLACK',
-           'TRIAL_PATCHES', 'MOST_TRIALS', 'MOST_FINALS', 'patches_needed', 'deepest', 'first_plans', 'move_patches',
-           'move_cut', 'move_depth', 'Trial', 'Result', 'Search']
+           'TRIAL_PATCHES', 'MOST_TRIALS', 'MOST_FINALS', 'LAST_TRIAL', 'LAST_FINAL', 'patches_needed', 'deepest',
+           'first_plans', 'move_patches', 'move_cut', 'move_depth', 'Trial', 'Result', 'Search']
 
 # %% ../../nbs/search/04_trials.ipynb #fb232dc5
 import math
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 
+from ..fit.budget import Budget
 from ..fit.calibration import Calibration
 from ..fit.readout import infidelity
 from ..fit.sensitivity import Sensitivity, sensitivity
@@ -105,15 +106,14 @@ class Result(NamedTuple):
 # %% ../../nbs/search/04_trials.ipynb #8b955905
 AIM, SLACK = 1.03, 0.99  # timings scatter, so we aim above the target, and accept a little below it
 TRIAL_PATCHES, MOST_TRIALS, MOST_FINALS = 24_000, 8, 3
+LAST_TRIAL, LAST_FINAL = 1 / 4, 1 / 2  # shares of a limited budget, after which neither is begun
 
 
 class Search:
     "Fits plans on the images `fitted`, and judges them on those `held` back."
 
-    def __init__(
-        self, costs: Costs, fitted: Calibration, held: Calibration, target: float, tick: Callable[[], object]
-    ) -> None:
-        self.costs, self.fitted, self.held, self.target, self.tick = costs, fitted, held, target, tick
+    def __init__(self, costs: Costs, fitted: Calibration, held: Calibration, target: float, budget: Budget) -> None:
+        self.costs, self.fitted, self.held, self.target, self.budget = costs, fitted, held, target, budget
         self.time, self.trials = 1 / (AIM * target), list[Trial]()
         self.best: Result | None = None
         self.guide: dict[Plan, float] = {}  # each trial's error on every patient that it was not fitted on
@@ -132,13 +132,14 @@ class Search:
         self.trials.append(result.trial)
         if speedup >= SLACK * self.target and (self.best is None or error < self.best.trial.error):
             self.best = result
-        self.tick()
+        self.budget.tick()
         return result
 
     def attempt(self, plan: Plan | None) -> Plan | None:
         "Try `plan` at the time allowed, unless it is too slow, was tried already, or trials have run out."
         plan = plan and self.costs.within(plan, self.time)
-        if plan is None or plan in self.guide or len(self.guide) >= MOST_TRIALS:
+        is_late = self.guide and self.budget.spent > LAST_TRIAL * self.budget.seconds
+        if plan is None or plan in self.guide or len(self.guide) >= MOST_TRIALS or is_late:
             return None
         model = plan.fit(self.sample, self.costs.prices(plan), self.sensitivity if plan.width.share < 1 else None)
         error = self.record(plan, model, self.costs.measure(model), images=len(self.sample)).trial.error
@@ -166,6 +167,8 @@ class Search:
         "Fit a `plan` that was tried on all the images, adjusted by the clock, and again for as long as it falls short."
         trial = next(trial for trial in self.trials if trial.plan == plan)
         for _ in range(MOST_FINALS):
+            if self.best and self.budget.spent > LAST_FINAL * self.budget.seconds:
+                break
             time = self.costs.estimate(trial.plan) * trial.speedup / (AIM * self.target)
             if (adjusted := self.costs.within(trial.plan, time)) is None:
                 break
@@ -175,12 +178,15 @@ class Search:
                 return result
         return None
 
-    def run(self, starts: Callable[[float], list[Plan]]) -> Result | None:
-        "The winning plan, fitted in full. `starts` gives the plans to begin with, for a time allowed."
+    def begin(self, starts: Callable[[float], list[Plan]]) -> None:
+        "Try the plans that `starts` gives for a time allowed."
         for plan in starts(self.time)[:1]:
             self.set_clock(plan)
         for plan in starts(self.time):
             self.attempt(plan)
+
+    def finish(self) -> Result | None:
+        "Climb from the best of those, and fit the winning plan in full."
         for move, directions in ((move_patches, (1, -1)), (move_cut, (-1, 1))):
             for plan in [plan for plan in self.ranked() if plan.tokens][:1]:  # even if a plan with no gate leads
                 self.climb(plan, move, directions)

@@ -74,7 +74,8 @@ def _compress(args: argparse.Namespace) -> None:
     check_destination(args.out)
     scans, model = Collection(args.images), _open(args.model, args.device, args.size, args.window)
     promise = {"recall": args.recall, "masks": args.masks, "mask_labels": args.mask_labels, "groups": args.groups}
-    fast = tp.compress(model, scans, speedup=args.speedup, task=args.task, batch_size=args.batch_size, **promise)
+    limits = {"speedup": args.speedup, "minutes": args.minutes, "state": args.state}
+    fast = tp.compress(model, scans, task=args.task, batch_size=args.batch_size, **limits, **promise)
     tp.save(fast, args.out, report=fast.notes.get("compress"))
     print(f"saved in {args.out}")
 
@@ -121,6 +122,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--out": {"required": True, "help": "where to write the result"},
     "--plan": {"required": True, "help": 'a JSON file of the heads to remove from each block, such as {"3": [5]}'},
     "--speedup": {"type": float, "required": True, "help": "how many times faster, by the clock on this device"},
+    "--minutes": {"type": float, "help": "the time to spend; a classifier may then become a small specialist"},
+    "--state": {"help": "with --minutes, a file to save progress in; the same command resumes from it"},
     "--size": {
         "type": int,
         "nargs": "+",
@@ -165,7 +168,7 @@ _COMMANDS = {
     "compress": (
         _compress,
         "fit a faster model to your images",
-        "images --speedup --out --size --task --recall --masks --mask-labels --groups --batch-size",
+        "images --speedup --minutes --state --out --size --task --recall --masks --mask-labels --groups --batch-size",
     ),
     "embed": (
         _embed,

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..checks import check_number
+from ..cnn.specialist import Specialist
 from ..data.batches import Batch, Images, Masks, as_collection, batches, find_masks, table_labels
 from ..data.collection import Collection
 from ..data.masks import MaskLabels, check_mask_labels
@@ -65,11 +66,12 @@ class _TwoViTs:
 # %% ../../nbs/tools/02_evaluation.ipynb #7faa2e9c
 class _TwoPipelines:
     def __init__(self, model: nn.Module, fast: nn.Module) -> None:
-        require_vit(model)
+        if is_pipeline(model):
+            require_vit(model)
         if not isinstance(fast, nn.Module):
             raise TypeError(f"fast must be a torch module, got {type(fast).__name__}")
         self.model, self.fast = model, fast
-        self.pruned = as_prunable(fast) if slots_in(fast) else None
+        self.pruned = fast if isinstance(fast, Specialist) else as_prunable(fast) if slots_in(fast) else None
 
     def preprocess(self, images: Images) -> Preprocess | None:
         if not isinstance(images, Collection):
@@ -83,8 +85,8 @@ class _TwoPipelines:
 
     def compare(self, batch: Batch, tally: Tally) -> None:
         x = self.dense.cast(batch.x)
-        dense, fast = self.model(x.clone()), self.fast(x.clone())  # either may work in place
-        if self.pruned is not None and self.pruned.gates:
+        dense, fast = caller(self.model, x.clone())(), self.fast(x.clone())  # either may work in place
+        if isinstance(self.pruned, Prunable) and self.pruned.gates:
             tally.add_kept(self.pruned.select(x).mask, batch.masks)
         if self.head is None:
             tally.add_tensors(tensors_in(dense), tensors_in(fast))
@@ -126,7 +128,7 @@ def _speed(model: nn.Module, fast: nn.Module, x: Tensor) -> dict[str, Any]:
     return found | {"dense_parameters": count_parameters(model), "parameters": count_parameters(fast)}
 
 
-def _caveats(pruned: Prunable, repeated: int, count: int, x: Tensor) -> dict[str, Any]:
+def _caveats(pruned: Prunable | Specialist, repeated: int, count: int, x: Tensor) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if repeated:
         found["calibration_images"] = repeated
@@ -159,7 +161,8 @@ def evaluate(
 ) -> Report:
     "Speed, size and fidelity of `fast` beside `model`, in one pass over `images`."
     check_number("positive", positive, 0, 1)
-    pair = _TwoPipelines(model, fast) if is_pipeline(model) else _TwoViTs(model, fast)
+    are_called = is_pipeline(model) or isinstance(fast, Specialist)
+    pair = _TwoPipelines(model, fast) if are_called else _TwoViTs(model, fast)
     with fitting(), evaluating(model, fast):
         collection, mask_labels = as_collection(images), check_mask_labels(mask_labels)
         images = collection or images

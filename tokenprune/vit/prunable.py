@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from ..cnn.specialist import Specialist
 from ..data.preprocess import Preprocess
 from .finding import find_vit
 from .model import PrunedViT, library_of, translate_model
@@ -39,6 +40,8 @@ def _inspecting(model: nn.Module) -> Iterator[None]:
     "A `TypeError` from here on is the reason why `model` is not supported."
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch module with a vision transformer in it, got {type(model).__name__}")
+    if isinstance(model, Specialist):
+        raise TypeError("a specialist has no ViT, features or patches; it can be called, evaluated and saved")
     try:
         with torch.inference_mode(False), torch.no_grad():
             yield
