@@ -32,7 +32,7 @@ gpu: .venv/ready  ## the CUDA tests and timings; on the CPU where there is no GP
 
 .venv/ready: requirements-dev.txt settings.ini pyproject.toml
 	$(PYTHON) -m venv .venv
-	"$(BIN)/pip" install -q -r requirements-dev.txt -e ".[all]"
+	"$(BIN)/pip" install -q --no-compile -r requirements-dev.txt -e ".[all]"
 	@# Two reference implementations for the tests, which need none of their many dependencies.
 	"$(BIN)/pip" install -q --no-deps reptrix mcr2==1.0.2
 	touch $@
