@@ -35,3 +35,33 @@ def ranged(row: dict[str, Any], name: str, scale: float = 1, places: int = 2) ->
         return ""
     value, *interval = (f"{scale * x:.{places}f}" for x in (row[name], *row.get(f"{name}_interval", ())))
     return f"{value} ({' to '.join(interval)})" if interval else value
+
+
+def evidence(rows: dict[str, Any]) -> Markdown:
+    """What a fast segmenter keeps, with a column for each of `rows`."""
+    figures = {
+        "Dense Dice": "dense_dice",
+        "Dice kept": "dice_kept",
+        "Lesions still found": "lesions_still_found",
+        "The smallest third of them": "small_lesions_still_found",
+        "Marked area, over the dense model's": "area_ratio",
+        "False alarms, dense": "dense_false_alarms",
+        "False alarms": "false_alarms",
+        "Dice with the dense masks": "dice_with_dense",
+        "Findings lost": "findings_lost",
+        "Findings added": "findings_added",
+    }
+    lines = [["Speed-up", *(f"{row['speedup']:.1f}×" for row in rows.values())]]
+    lines += [["At batch 1", *(f"{row['speedup_at_batch_1']:.1f}×" for row in rows.values())]]
+    lines += [[label, *(ranged(row, key) for row in rows.values())] for label, key in figures.items()]
+    lines += [["Seconds to fit", *(f"{row['fit_seconds']:.0f}" for row in rows.values())]]
+    lines += [["In dense passes", *(f"{row['dense_passes']:.0f}" for row in rows.values())]]
+    return table(["", *rows], lines)
+
+
+def emidec_classes(row: dict[str, Any]) -> Markdown:
+    """The same for each of EMIDEC's classes."""
+    classes = zip(("Cavity", "Myocardium", "Infarct", "No-reflow"), row["by_class"].values(), strict=True)
+    keys = ("dense_dice", "dice_kept", "lesions_still_found", "area_ratio", "dense_false_alarms", "false_alarms")
+    header = ["Class", "Dense Dice", "Dice kept", "Still found", "Area", "False alarms, dense", "False alarms"]
+    return table(header, [[label, *(ranged(figures, key) for key in keys)] for label, figures in classes])

@@ -95,15 +95,17 @@ class StateFile:
         self.tensors: dict[str, Tensor] = {}
         if self.path and self.path.exists():
             self._read(self.path)
-        elif self.path:
+        if not self.tensors:
             self.write({}, {})  # a place that cannot be written is refused before the work
 
     def _read(self, path: Path) -> None:
         try:
             with safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
+                metadata, is_empty = file.metadata() or {}, not file.keys()
         except (OSError, SafetensorError):
-            metadata = {}
+            metadata, is_empty = {}, False
+        if "identity" in metadata and is_empty:  # that call ended before its training began
+            return
         if metadata.get("identity") != self.identity:
             raise ValueError(
                 f"{path} is not the state of this call: its model, images, head or settings differ; name another file"

@@ -124,7 +124,7 @@ def _form(job: Job) -> Form:
     with evaluating(job.model):
         form = None if head is None else form_of(caller(job.model, x.clone())(), head, x)
     if form is None:
-        raise NoSpecialist("a specialist gives one tensor of answers, and this model's output holds more")
+        raise NoSpecialist("a specialist cannot return this model's kind of output, but only one tensor of answers")
     return form
 
 
