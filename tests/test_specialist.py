@@ -21,7 +21,7 @@ from tokenprune.data import sampling
 from tokenprune.fit import calibration, training, tuning
 from tokenprune.levers.specialist import BARE, Design, finished
 from tokenprune.samples import phantoms, tiny_segmenter, tiny_vit
-from tokenprune.search import timing
+from tokenprune.search import finishing, timing
 from tokenprune.tools.cli import main
 from tokenprune.vit.watching import tensors_in
 
@@ -29,6 +29,12 @@ pytestmark = pytest.mark.usefixtures("flop_clock", "step_clock")
 SCANS, NEW = phantoms(64)[0], phantoms(32, seed=1)[0]
 QUICK = {"speedup": 7, "minutes": 1, "batch_size": 2, "progress": False}
 PREPROCESS = tp.Preprocess((64, 64), (0.5,) * 3, (0.25,) * 3)
+
+
+@pytest.fixture(autouse=True)
+def short_closing(monkeypatch):
+    """On the step clock a pass takes a whole second, so the usual reserve would be most of a short budget."""
+    monkeypatch.setattr(finishing, "SPECIALIST_AREA_PASSES", 24)
 
 
 class Around(nn.Module):

@@ -54,8 +54,8 @@ class Changes(NamedTuple):
     tone: bool = False
     paste: bool = False
 
-    def motions(self, count: int) -> Tensor:
-        return random_motions(count, self.mirror / 2, STRENGTH * self.shift, STRENGTH * self.warp)
+    def motions(self, count: int, mirrored: float = 1 / 2) -> Tensor:
+        return random_motions(count, self.mirror * mirrored, STRENGTH * self.shift, STRENGTH * self.warp)
 
     def toned(self, lesson: Lesson) -> Lesson:
         return lesson._replace(x=with_tone(lesson.x)) if self.tone else lesson
@@ -114,7 +114,7 @@ class Lessons:
             fitted = fitted[fitted.matters.amax(1).argsort(descending=True)[: 2 * count].cpu()]
         scans = fitted.thinned(count)
         lesson = self._lesson(scans.x, scans.features, scans.answers)
-        lesson = changes.toned(changes.pasted(lesson.moved(changes.motions(len(scans))))[0])
+        lesson = changes.toned(changes.pasted(lesson.moved(changes.motions(len(scans), mirrored=1)))[0])
         theirs, ours = as_points(self.labelled(lesson.x).answers), as_points(lesson.answers)
         readings = reading_for(self.objective.head.task, fitted.answers).readings
         return max(float(each.loss(ours, theirs)) / max(each.chance_loss, LEAST_CHANCE_LOSS) for each in readings)
