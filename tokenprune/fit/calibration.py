@@ -72,6 +72,11 @@ def _slices(start: int, stop: int, patches: int) -> list[slice]:
     return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
 
+def _spread(count: int, total: int) -> Tensor:
+    "`count` of `total` rows, evenly spaced."
+    return torch.arange(count) * total // count
+
+
 def gather(chunks: Iterable[Tensor], count: int) -> Tensor:
     "`torch.cat` of `chunks` with `count` rows in all, without holding them twice."
     out, start = torch.empty(0), 0
@@ -140,7 +145,7 @@ class Calibration:
 
     def thinned(self, count: int) -> "Calibration":
         "At most `count` of the images, spread over all the patients."
-        return self if count >= len(self) else self[torch.arange(count) * len(self) // count]
+        return self if count >= len(self) else self[_spread(count, len(self))]
 
     def stream(self, rows: slice | Tensor, block: int, keys: bool = False) -> Stream:
         "The tokens of images `rows` as they enter `block`, none dropped; with `keys`, those of the block before too."
@@ -281,7 +286,7 @@ class Request:
         "With at most `count` of the images, spread over all the patients."
         if count >= len(self.x):
             return self
-        rows = torch.arange(count) * len(self.x) // count
+        rows = _spread(count, len(self.x))
         return replace(self, x=self.x[rows], patients=self.patients[rows])
 
 

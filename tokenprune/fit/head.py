@@ -235,13 +235,16 @@ class FrozenHead:
         rows, columns = (len(range(self.step // 2, side, self.step)) for side in self.layout.size)
         return rows, columns
 
+    def _at_points(self, answer: Tensor) -> Tensor:
+        return self.layout.logits(self.layout.values(answer, self.step))
+
     def points(self, output: Any) -> Tensor:
         "What a fit uses of a whole model's `output`: float32 logits, `(images, width)` or `(images, points, width)`."
-        return self.layout.logits(self.layout.values(self.finish(output), self.step))
+        return self._at_points(self.finish(output))
 
     def __call__(self, features: Tensor, x: Tensor) -> Tensor:
         "The same from `features`."
-        return self.layout.logits(self.layout.values(self.output(features, x), self.step))
+        return self._at_points(self.output(features, x))
 
 # %% ../../nbs/fit/01_head.ipynb #4b46a7b6
 def _pipeline_head(model: Pipeline, head: Head | None, task: str | None, x: Tensor, to_fit: bool) -> FrozenHead | None:
