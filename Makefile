@@ -19,6 +19,8 @@ lint: .venv/ready
 
 export: .venv/ready  ## write the package from the notebooks
 	"$(BIN)/nbdev-export"
+	@# The export rewrites pyproject.toml as it was, which is no reason to install again.
+	@touch .venv/ready
 
 docs: .venv/ready $(if $(WITH_QUARTO),.quarto-env)  ## render the site into _docs, and the README
 	$(WITH_QUARTO) nbdev-docs
