@@ -68,7 +68,7 @@ def _enlarging(cells: int, count: int, like: Tensor) -> Tensor:
 
 def enlarged(maps: Tensor, size: Sequence[int]) -> Tensor:
     "`maps` at another `size`, as bilinear `interpolate` gives them."
-    return _enlarging(maps.shape[2], size[0], maps) @ (maps @ _enlarging(maps.shape[3], size[1], maps).T)
+    return _enlarging(maps.shape[2], size[0], maps) @ maps @ _enlarging(maps.shape[3], size[1], maps).T
 
 # %% ../../nbs/cnn/02_windows.ipynb #caf66ef9
 SECOND_SAY = 0.75
@@ -78,9 +78,9 @@ def overlaid(first: Tensor, second: Tensor, windows: Windows, size: Sequence[int
     "The `first` look's answers at this `size`, with the `second` one's in their `windows`."
     change = SECOND_SAY * (second - moved(first, windows.matrices(), second.shape[2:]).to(second))
     across, down = (
-        _weights((_centres(count, first) - windows.centre[:, axis, None]) / windows.reach, cells, first)[:, None]
+        _weights((_centres(count, first) - windows.centre[:, axis, None]) / windows.reach, cells, first)
         for axis, (count, cells) in enumerate([(size[1], second.shape[3]), (size[0], second.shape[2])])
     )
-    rows = torch.cat([first @ _enlarging(first.shape[3], size[1], first).T, change @ across.mT], dim=2)
-    whole_height = _enlarging(first.shape[2], size[0], first).expand(first.shape[0], 1, -1, -1)
-    return torch.cat([whole_height, down], dim=3) @ rows
+    columns = torch.cat([_enlarging(first.shape[2], size[0], first) @ first, down[:, None] @ change], dim=3)
+    whole_width = _enlarging(first.shape[3], size[1], first).expand(first.shape[0], -1, -1)
+    return (columns.flatten(1, 2) @ torch.cat([whole_width, across], dim=2).mT).unflatten(1, columns.shape[1:3])

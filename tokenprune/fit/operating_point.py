@@ -64,6 +64,15 @@ def _areas(objective: SameMap, answers: Tensor) -> Tensor:
             areas.append((marked + chance - chance.detach()).sum((0, 1))[:, 1:].flatten())
     return torch.cat(areas)
 
+
+def _trust(objective: SameMap, answers: Tensor) -> Tensor:
+    "How much each of the `_areas` counts."
+    reading, trust = objective.reading, list[float]()
+    for each in reading.readings:
+        if (chance := each.probabilities(answers[:1, :1])) is not None:
+            trust += [reading.trust(each)] * chance[..., 1:].numel()
+    return answers.new_tensor(trust)
+
 # %% ../../nbs/fit/12_operating_point.ipynb #c67c5193
 def _area_shift(
     objective: SameMap, calibration: Calibration, answers: Callable[[Tensor, int], Tensor], start: Tensor
@@ -75,10 +84,10 @@ def _area_shift(
     def areas(shift: Tensor, number: int) -> Tensor:
         return _areas(objective, answers(shift, number))
 
-    shift, best, least = start, start, math.inf
+    shift, best, least, trust = start, start, math.inf, _trust(objective, calibration.answers)
     for _ in range(SHIFT_STEPS if len(wanted) else 0):
         found = torch.stack([areas(shift, number) for number in range(len(batches))]).sum(0) + prior
-        gap = (found / wanted).log()
+        gap = trust * (found / wanted).log()
         if (error := float(gap.square().sum())) < least:
             best, least = shift, error
         if gap.abs().max() < CLOSE_ENOUGH:
@@ -86,7 +95,8 @@ def _area_shift(
         with torch.enable_grad():
             trial = shift.clone().requires_grad_()
             slopes = (
-                torch.autograd.grad(areas(trial, number) @ (gap / found), trial)[0] for number in range(len(batches))
+                torch.autograd.grad(areas(trial, number) @ (trust * gap / found), trial)[0]
+                for number in range(len(batches))
             )
             slope = torch.stack(list(slopes)).sum(0)
         shift = shift - (error * slope / slope.square().sum()).nan_to_num(0, 0, 0)
