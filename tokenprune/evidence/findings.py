@@ -71,8 +71,8 @@ class Lesion(NamedTuple):
 
 
 def hits(image: int, label: int, dense: Array, fast: Array, truth: Array, least: float) -> tuple[Hit, list[Lesion]]:
-    "Compare two boolean masks with the `truth`. A lesion has at least `least` points."
-    regions, count = ndimage.label(truth, TOUCHING)
+    "Compare two boolean masks, of a slice or a volume, with the `truth`. A lesion has at least `least` points."
+    regions, count = ndimage.label(truth, ndimage.generate_binary_structure(truth.ndim, truth.ndim))
     sizes, by_dense, by_fast = (np.bincount(regions[mask], minlength=count + 1)[1:] for mask in (truth, dense, fast))
     counted = (sizes >= least) & (by_dense >= FOUND * sizes)
     lesions = [

@@ -39,6 +39,9 @@ class Pupil(ABC):
     def take(self, x: Tensor) -> None:
         "Learn from new images `x` too, from now on."
 
+    def revisit(self) -> None:  # noqa: B027 - by default, it has nothing to do
+        "Use the time of a batch of new images, when there are none left."
+
     @abstractmethod
     def result(self) -> Prunable | Specialist:
         "A copy of the student as it now is, in the dense model's dtype."
@@ -50,6 +53,9 @@ class Pool:
     def __init__(self, values: int = 2 * MAX_VALUES) -> None:
         self.items, self.values, self.added = list[list[Tensor]](), values, 0
 
+    def __len__(self) -> int:
+        return len(self.items)
+
     def add(self, *columns: Tensor) -> None:
         "Add an item for each row of the `columns`."
         room = max(1, self.values // sum(column[0].numel() for column in columns))
@@ -58,10 +64,13 @@ class Pool:
             self.items[place : place + 1] = [[part.clone() for part in row]]
             self.added += 1
 
+    def pick(self, count: int) -> list[list[Tensor]]:
+        "So many random items."
+        return [self.items[index] for index in torch.randint(max(1, len(self)), (count,)).tolist()]
+
     def draw(self, count: int) -> list[Tensor]:
         "The columns of `count` random items."
-        items = [self.items[index] for index in torch.randint(len(self.items), (count,)).tolist()]
-        return [torch.stack(column) for column in zip(*items, strict=True)]
+        return [torch.stack(column) for column in zip(*self.pick(count), strict=True)]
 
 # %% ../../nbs/fit/15_training.ipynb #085dac03
 MOST_REMEMBERED = 50_000
@@ -97,7 +106,7 @@ def intake_for(request: Request, share: float) -> Intake:
 
 # %% ../../nbs/fit/15_training.ipynb #39d84e83
 WARM_UP, STEPS_AN_INTAKE = 20, 4  # in steps
-INTAKE_SHARE, LAST_INTAKE = 1 / 3, 3 / 4  # of the run
+INTAKE_SHARE, LAST_INTAKE = 1 / 4, 3 / 4  # of the run
 
 
 class Trainer:
@@ -112,6 +121,8 @@ class Trainer:
         if self.reading <= INTAKE_SHARE * (start - self.began):
             if (x := self.intake.batch(self.pupil.batch)) is not None:
                 self.pupil.take(x)
+            else:
+                self.pupil.revisit()
             self.reading += self.budget.spent - start
 
     def step(self, progress: float) -> None:

@@ -112,13 +112,13 @@ WINDOW_SHIFT, WINDOW_ZOOM = 0.15, 0.25  # the most: a share of its reach, and a 
 
 
 class SpecialistPupil(Pupil):
-    "Trains `student` itself."
+    "Trains `student` itself. With `fresh_views`, the dense model labels some when it has no new scans to label."
 
     student: Specialist
 
-    def __init__(self, student: Specialist, lessons: Lessons) -> None:
+    def __init__(self, student: Specialist, lessons: Lessons, fresh_views: bool = False) -> None:
         self.student, self.lessons, self.batch = student.train().requires_grad_(), lessons, BATCH
-        self.changes, self.objective = lessons.changes, lessons.objective
+        self.changes, self.objective, self.fresh_views = lessons.changes, lessons.objective, fresh_views
         # Only the training needs this layer, which guesses the ViT's features from the first look's.
         self.guess = nn.Conv2d(student.each_look()[0].widths[-1], lessons.axes.shape[1], 1).to(lessons.axes)
         nn.init.zeros_(self.guess.weight)
@@ -126,12 +126,16 @@ class SpecialistPupil(Pupil):
         self.groups = [{"params": weights, "peak": RATE, "weight_decay": DECAY}]
 
     def take(self, x: Tensor) -> None:
-        self.lessons.pool.add(*self.lessons.labelled(x))
+        self.lessons.scans.add(*self.lessons.labelled(x))
+
+    def revisit(self) -> None:
+        if self.fresh_views:
+            self.lessons.label_views()
 
     def result(self) -> Specialist:
         return finished(self.student, self.lessons.fitted.features)
 
-    def _view(self, lesson: Lesson, motions: Tensor, number: int) -> Lesson:
+    def view(self, lesson: Lesson, motions: Tensor, number: int) -> Lesson:
         "`lesson` as the look with this `number` sees it. Answers are compared at half of its resolution."
         size = self.student.each_look()[number].size
         places = [side // 2 for side in size] if self.objective.marks_patches else [1, 1]
@@ -139,7 +143,7 @@ class SpecialistPupil(Pupil):
             places = list(map(min, places, lesson.answers.shape[2:]))
         return lesson.moved(motions, [size, places, places, [math.ceil(side / 16) for side in size]])
 
-    def _answer_loss(self, answers: Tensor, dense: Tensor) -> Tensor:
+    def answer_loss(self, answers: Tensor, dense: Tensor) -> Tensor:
         ours, theirs = as_points(F.interpolate(answers, dense.shape[2:], mode="bilinear")), as_points(dense)
         reading, overlaps, trust = self.objective.reading, [], 0.0
         loss = reading.loss(ours, theirs) / max(reading.chance_loss, LEAST_CHANCE_LOSS)
@@ -158,14 +162,14 @@ class SpecialistPupil(Pupil):
         windows = Windows(centre, reach * (WINDOW_ZOOM * either_way(len(reach), 1)).exp())
         within = motions[:, :, :2] @ windows.matrices()
         within[:, :, 2] += motions[:, :, 2]
-        view = self.changes.toned(self._view(lesson, within, 1))
-        return self._answer_loss(self.student.see(1, view.x)[0], view.answers)
+        view = self.changes.toned(self.view(lesson, within, 1))
+        return self.answer_loss(self.student.see(1, view.x)[0], view.answers)
 
     def loss(self, step: int) -> Tensor:
-        lesson, motions = Lesson(*self.lessons.pool.draw(self.batch)), self.changes.motions(self.batch)
-        view, pasted = self.changes.pasted(self._view(lesson, motions, 0))
+        lesson, motions = self.lessons.draw(self.batch), self.changes.motions(self.batch)
+        view, pasted = self.changes.pasted(self.view(lesson, motions, 0))
         answers, interest, features = self.student.see(0, self.changes.toned(view).x)
-        loss = self._answer_loss(answers, view.answers)
+        loss = self.answer_loss(answers, view.answers)
         if self.lessons.fitted.teacher.locates_patches:
             loss = loss + FEATURE_WEIGHT * F.mse_loss(self.guess(features), view.features)
         if len(self.student.looks) > 1:

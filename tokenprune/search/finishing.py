@@ -53,7 +53,7 @@ VIT_AREA_PASSES, SPECIALIST_AREA_PASSES = 24, 150  # more to match areas, which 
 
 def _pupil(job: Job, model: Prunable | Specialist, keep_gate: bool) -> Pupil:
     if isinstance(model, Specialist):
-        return SpecialistPupil(model, job.lessons)
+        return SpecialistPupil(model, job.lessons, fresh_views=True)
     return (gentle_pupil if job.calibration.objective.marks_patches else full_pupil)(model, job.fitted, keep_gate)
 
 
