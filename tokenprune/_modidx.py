@@ -1034,8 +1034,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'tokenprune/levers/heads.py')},
             'tokenprune.levers.specialist': { 'tokenprune.levers.specialist.Design': ( 'levers/specialist.html#design',
                                                                                        'tokenprune/levers/specialist.py'),
-                                              'tokenprune.levers.specialist.Design._look': ( 'levers/specialist.html#design._look',
-                                                                                             'tokenprune/levers/specialist.py'),
                                               'tokenprune.levers.specialist.Design.build': ( 'levers/specialist.html#design.build',
                                                                                              'tokenprune/levers/specialist.py'),
                                               'tokenprune.levers.specialist.SpecialistPupil': ( 'levers/specialist.html#specialistpupil',

@@ -127,7 +127,7 @@ def on_target(model: Specialist, watch: Stopwatch) -> float:
 
 # %% ../../nbs/search/07_contest.ipynb #73186fdd
 TRIAL_SHARE = 0.06  # of the budget, for each design
-USEFUL_PIXELS = 64**2  # a design that cannot afford so many, times its looks, is not worth a trial
+USEFUL_PIXELS = 72**2  # a design that cannot afford so many, times its looks, is not worth a trial
 
 
 class NoSpecialist(Exception):
