@@ -19,9 +19,13 @@ from tokenprune.cnn.specialist import Form
 from tokenprune.cnn.windows import enlarged, find_windows
 from tokenprune.data import sampling
 from tokenprune.fit import calibration, training, tuning
-from tokenprune.levers.specialist import BARE, Design, finished
+from tokenprune.fit.budget import Budget
+from tokenprune.fit.lessons import Lessons
+from tokenprune.fit.operating_point import keep_operating_point
+from tokenprune.levers.specialist import BARE, Design, SpecialistPupil, finished, set_scales
 from tokenprune.samples import phantoms, tiny_segmenter, tiny_vit
-from tokenprune.search import finishing, timing
+from tokenprune.search import contest, finishing, timing
+from tokenprune.search.job import Job
 from tokenprune.tools.cli import main
 from tokenprune.vit.watching import tensors_in
 
@@ -162,6 +166,73 @@ def test_a_killed_call_carries_on_with_its_model_and_its_clock(options, tmp_path
     assert fast(NEW).isfinite().all() and fast.notes["compress"]["seconds"] <= 180
     with pytest.raises(ValueError, match="not the state of this call"):
         tp.compress(tiny_segmenter(), SCANS[1:17], **options)
+
+
+def job_for(model, scans=SCANS[:16]):
+    request = calibration.open_request(model, scans, None, None)
+    return Job(model, request, target=7, batch_size=2, budget=Budget(1), pace=0.01)
+
+
+@torch.no_grad()
+def test_fresh_views_carry_the_dense_models_own_answers_and_leave_room_for_the_scans():
+    lessons = job_for(tiny_segmenter()).lessons
+    lessons.label_views()
+    drawn = lessons.draw(30)
+    assert torch.allclose(drawn.answers, lessons.labelled(drawn.x).answers, atol=1e-3)
+    assert len(lessons.views) > 3 * len(lessons.scans)
+    assert sum(any(torch.equal(x, scan) for scan in SCANS) for x in drawn.x) == 10
+
+
+def test_only_the_winner_of_the_contest_gets_fresh_views(monkeypatch):
+    events, on_target = [], contest.on_target
+    monkeypatch.setattr(contest, "on_target", lambda *given: events.append("winner") or on_target(*given))
+    monkeypatch.setattr(Lessons, "label_views", lambda lessons: events.append("views"))
+    tp.compress(tiny_segmenter(), SCANS[:16], **QUICK | {"minutes": 2})
+    assert events[:2] == ["winner", "views"]
+
+
+@torch.no_grad()
+def test_slow_rounds_of_the_dense_model_do_not_flatter_a_specialist(monkeypatch):
+    job = job_for(tiny_segmenter())
+    times = torch.tensor([[dense] + [1.0] * contest.CALLS_A_ROUND for dense in (130, 100, 125)])
+    monkeypatch.setattr(contest, "race", lambda *_: times)
+    assert contest.Stopwatch(job, contest.builder(job)).yardstick_speedup == 100
+
+
+@torch.no_grad()
+def test_an_unnamed_softmax_keeps_its_areas_although_those_of_sigmoids_cannot_be_kept_too():
+    def softmax_logits(lesion):
+        logits = torch.cat([-lesion, lesion, 2 * lesion - 3], dim=1)
+        return logits - logits.mean(1, keepdim=True)
+
+    def skewed(x):
+        logits = model(x)
+        return logits + 0.8 * logits[:, 2:] + fast.answer_mean
+
+    model = Around(softmax_logits)
+    job = job_for(model, SCANS)
+    fast = set_scales(contest.builder(job)(BARE), job.fitted)
+    fast.logits = skewed
+    fast.answer_mean.copy_(torch.tensor([0.5, 0, 0])[:, None, None])
+    keep_operating_point(fast, job.fitted, job.held)
+    ours, theirs = (each(SCANS).argmax(1).flatten().bincount() for each in (fast, model))
+    assert ((ours / theirs - 1).abs() < 0.1).all(), ours / theirs
+
+
+@torch.no_grad()
+def test_large_images_are_learnt_in_squares_and_run_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr("tokenprune.levers.specialist.CROP_SIDE", 40)
+    job, sizes = job_for(model := tiny_segmenter(), SCANS), []
+    student = set_scales(contest.builder(job)(Design(BARE.depth, BARE.width, side=64)), job.fitted)
+    student.looks[0].register_forward_pre_hook(lambda _, given: sizes.append(given[0].shape))
+    trainer = training.Trainer(SpecialistPupil(student, job.lessons), training.Intake(), Budget(None))
+    for step in range(120):
+        trainer.step(step / 120)
+    fast = trainer.pupil.result()
+    whole, dense = fast(NEW), model(NEW) > 0
+    assert sizes[0] == (16, 3, 40, 40) and 2 * (dense & (whole > 0)).sum() / (dense.sum() + (whole > 0).sum()) > 0.7
+    monkeypatch.setattr("tokenprune.cnn.specialist.PIXELS_AT_ONCE", 5 * 64**2)
+    assert torch.allclose(fast(NEW), whole, atol=1e-3) and [size[0] for size in sizes[-3:]] == [5, 5, 2]
 
 
 def write_scans(folder):

@@ -29,6 +29,10 @@ class Windows(NamedTuple):
         scale = torch.eye(2, device=self.reach.device) * self.reach[:, :, None]
         return torch.cat([scale, self.centre[:, :, None]], dim=2)
 
+    def within(self, motions: Tensor) -> Tensor:
+        "The same for windows on the views that the affine `motions` show."
+        return motions[:, :, :2] @ self.matrices() + F.pad(motions[:, :, 2:], (2, 0))
+
 
 def _centres(count: int, like: Tensor) -> Tensor:
     "The positions of `count` cells."

@@ -30,9 +30,13 @@ class Budget:
     "So many `minutes` from now, or no limit."
 
     def __init__(self, minutes: float | None) -> None:
-        self.limited, self.start = minutes is not None, time.perf_counter()
-        self.seconds = 60 * check_number("minutes", minutes, 0, above=True) if self.limited else math.inf
+        self.start = time.perf_counter()
+        self.seconds = math.inf if minutes is None else 60 * check_number("minutes", minutes, 0, above=True)
         self.bar: Any = tqdm(disable=True)
+
+    @property
+    def limited(self) -> bool:
+        return self.seconds < math.inf
 
     @property
     def spent(self) -> float:

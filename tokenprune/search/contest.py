@@ -53,7 +53,7 @@ def designs_for(calibration: Calibration) -> list[Design]:
 LEAST_OVER, AIM, MOST_OVER = 1.01, 1.04, 1.07  # times the target; a time this short scatters by several per cent
 TIMING_SHARE, MOST_ROUNDS = 0.02, 8  # of the budget, for timing the dense model
 CALLS_A_ROUND, GOOD_ROUND = 8, 1 / 4  # the yardstick's calls for each of the dense model's, and a quantile
-QUICK_TIMING, FULL_TIMING = 3, 15  # in rounds, beside the yardstick
+QUICK_TIMING, FULL_TIMING = (0.15, 2), (0.6, 5)  # the least seconds and rounds, beside the yardstick
 WIDTH_STEP = 0.04
 
 
@@ -72,8 +72,8 @@ class Stopwatch:
     def _call(self, model: Specialist) -> Callable[[], object]:
         return partial(finished(model, self.x), self.x)
 
-    def speedup(self, model: Specialist, rounds: int = FULL_TIMING) -> float:
-        return self.yardstick_speedup * ratio(race([self.yardstick, self._call(model)], self.x.device, 0.15, rounds))
+    def speedup(self, model: Specialist, timing: tuple[float, int] = FULL_TIMING) -> float:
+        return self.yardstick_speedup * ratio(race([self.yardstick, self._call(model)], self.x.device, *timing))
 
     def largest(self, design: Design) -> Design | None:
         "The largest such `design` that meets the target."
