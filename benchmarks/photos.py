@@ -66,7 +66,9 @@ def photos(root: Path, results: Results) -> None:
     for r in (13, 19):
         results.once(f"ToMe, r = {r}", partial(row, s, partial(ToMe, s.model, r)))
     results.once("prune_tokens, keep 0.25", partial(row, s, lambda: fit_tokens(s.calibration(0, True), 3, 0.25), False))
-    results.once("compress 1.5", partial(row, s, lambda: tp.compress(s.model, s.images(), speedup=1.5, progress=False)))
+    compress = partial(tp.compress, s.model, s.images(), progress=False)
+    for speedup in (1.5, 2):
+        results.once(f"compress {speedup}", partial(row, s, partial(compress, speedup=speedup)))
 
 
 def heads(root: Path, results: Results) -> None:

@@ -1,6 +1,7 @@
 """`compress` on whole segmenters, beside its rivals, judged by the masks that a user would see."""
 
 import copy
+import resource
 import time
 from collections.abc import Callable
 from functools import cache, cached_property, partial
@@ -14,10 +15,12 @@ from torch import Tensor, nn
 import tokenprune as tp
 from benchmarks import rivals
 from benchmarks.results import Results
-from benchmarks.segmenter import FOUR_BLOCKS, LAST_BLOCK, Segmenter, train
-from benchmarks.splits import CLASSES, IDRID_FOLDS, MAIN_SETS, splits
+from benchmarks.segmenter import DINOV2, FOUR_BLOCKS, LAST_BLOCK, Segmenter, train
+from benchmarks.splits import CLASSES, IDRID_FOLDS, MAIN_SETS, VOLUMES, splits
 from benchmarks.tome import MergingPipeline
 from tokenprune.data.batches import batches
+from tokenprune.evidence.findings import LEAST_LESION, against_truth, hits
+from tokenprune.evidence.metrics import Patients
 from tokenprune.evidence.tally import Tally
 from tokenprune.fit.calibration import MAX_IMAGES, Calibration, fitting, open_request
 from tokenprune.fit.head import find_head
@@ -34,14 +37,14 @@ SPEEDUP, BATCH = 5, 16
 class Case:
     """One data set, and a segmenter that is trained on its first split."""
 
-    def __init__(self, root: Path, name: str, reads: tuple[int, ...]) -> None:
+    def __init__(self, root: Path, name: str, reads: tuple[int, ...], vit: str = DINOV2) -> None:
         classes = len(CLASSES[name])
         self.task = "binary" if classes == 1 else "multiclass"  # for the scoring only: no fit is told
         torch.manual_seed(0)
-        self.model = Segmenter(1 if classes == 1 else classes + 1, reads, 518 if name in IDRID_FOLDS else 224)
+        self.model = Segmenter(1 if classes == 1 else classes + 1, reads, 518 if name in IDRID_FOLDS else 224, vit)
         parts = splits(root, name, tp.prunable(self.model.vit).preprocess)
         self.images, self.test = parts["calibration"], parts["test"]
-        self.folder = CACHE / f"{name}-{len(reads)}"
+        self.name, self.folder = name, CACHE / f"{name}-{len(reads)}{'' if vit == DINOV2 else '-larger'}"
         if not (weights := self.folder.with_suffix(".safetensors")).exists():
             train(self.model, parts["decoder"])
             CACHE.mkdir(parents=True, exist_ok=True)
@@ -64,6 +67,16 @@ class Case:
         times = race([partial(self.model, x), partial(fast, x)], x.device, 1, rounds)
         return {"speedup": ratio(times), "dense_ms": 1e3 * float(times[:, 0].median()) / batch}
 
+    def by_volume(self, fast: nn.Module) -> dict[str, Any]:
+        """Dice and lesions, with each patient's slices as one volume."""
+        marked = [torch.cat(each)[:, 0] > 0 for each in (self.dense, [fast(x) for x in self.test.x.split(BATCH)])]
+        patients, found = self.test.patients.unique(), []
+        for number, patient in enumerate(patients):
+            volumes = (masks[self.test.patients == patient].numpy() for masks in (*marked, self.test.masks > 0))
+            found.append(hits(number, 1, *volumes, LEAST_LESION))
+        lesions = [lesion for _, some in found for lesion in some]
+        return against_truth([hit for hit, _ in found], lesions, Patients(patients.tolist()))
+
     def score(self, fast: nn.Module) -> dict[str, Any]:
         """The figures of `evaluate` on the test split, without running the dense model again."""
         view = as_prunable(self.model)
@@ -73,6 +86,8 @@ class Case:
                 tally.add_outputs(dense, fast(batch.x), batch)
         report = tally.result(self.test.patients.tolist())
         report.pop("by_patient", None)
+        if self.name in VOLUMES:
+            report["by_volume"] = self.by_volume(fast)
         return report | self.speed(fast) | {"speedup_at_batch_1": self.speed(fast, batch=1)["speedup"]}
 
     def row(self, make: Callable[[], nn.Module]) -> dict[str, Any]:
@@ -85,6 +100,7 @@ class Case:
         return row | {
             "fit_seconds": seconds,
             "dense_passes": passes,
+            "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,  # of the process, so far
             "compress": getattr(fast, "notes", {}).get("compress"),
         }
 
@@ -147,12 +163,13 @@ class _Under(nn.Module):
         return self.decoder([patches.mT.unflatten(2, self.backbone.grid(x))], x.shape[2:])
 
 
-def _without_head(case: Case) -> nn.Module:
-    return _Under(tp.compress(case.model.vit, case.images.x, speedup=3, progress=False), case)
+def _without_head(case: Case, speedup: int, minutes: int | None) -> nn.Module:
+    return _Under(tp.compress(case.model.vit, case.images.x, speedup=speedup, minutes=minutes, progress=False), case)
 
 
 def backbones(root: Path, results: Results) -> None:
-    """`compress(speedup=3)` on the ViT alone, judged under a decoder that it never saw."""
-    for name in ("brisc", "busi"):
-        case = Case(root, name, LAST_BLOCK)
-        results.once(f"{name}/compress", partial(case.row, partial(_without_head, case)))
+    """`compress` on the ViT alone, judged under a decoder that it never saw."""
+    for speedup, minutes in ((3, None), (6, 10)):
+        for name in ("brisc", "busi"):
+            case = Case(root, name, LAST_BLOCK)
+            results.once(f"{name}/{speedup}", partial(case.row, partial(_without_head, case, speedup, minutes)))

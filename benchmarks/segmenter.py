@@ -11,7 +11,7 @@ from benchmarks.splits import Split
 from tokenprune.kernels import quick_products
 from tokenprune.theory.ridge import descend
 
-DINOV2 = "vit_small_patch14_dinov2.lvd142m"
+DINOV2, DINOV2_BASE = "vit_small_patch14_dinov2.lvd142m", "vit_base_patch14_dinov2.lvd142m"
 FOUR_BLOCKS, LAST_BLOCK = (2, 5, 8, 11), (11,)
 VIEWS, STEPS, BATCH = 4, 1200, 16  # each scan is seen as it is, and in three random views
 CROP = 16  # in patches: a step on larger images takes one square of this side from them

@@ -6,32 +6,34 @@ from pathlib import Path
 from torch import nn
 
 import tokenprune as tp
-from benchmarks import rivals
 from benchmarks.pipelines import Case
 from benchmarks.results import Results
-from benchmarks.segmenter import FOUR_BLOCKS
+from benchmarks.segmenter import DINOV2_BASE, FOUR_BLOCKS
+from benchmarks.small_cnn import taught_cnn
 from benchmarks.splits import CLASSES, MAIN_SETS
 
-MINUTES, RIVALS_MINUTES = 10, 11
-SETS_AT = {100: MAIN_SETS, 50: tuple(CLASSES)}  # by speed-up
+MINUTES, LARGER_MINUTES = 10, 19
+HIGHEST, RIVALLED = 100, 50  # speed-ups
 
 
-def _specialist(case: Case, speedup: int) -> nn.Module:
+def _specialist(case: Case, speedup: int, minutes: int = MINUTES) -> nn.Module:
     x, patients = case.images.x, case.images.patients
-    fast = tp.compress(case.model, x, speedup=speedup, minutes=MINUTES, groups=patients, progress=False)
+    fast = tp.compress(case.model, x, speedup=speedup, minutes=minutes, groups=patients, progress=False)
     tp.save(fast, case.folder.with_name(f"{case.folder.name}-at-{speedup}"))
     return fast
 
 
 def specialists(root: Path, results: Results) -> None:
-    for speedup, names in SETS_AT.items():
-        for name in names:
-            case = Case(root, name, FOUR_BLOCKS)
-            results.once(f"{name}/{speedup}", partial(case.row, partial(_specialist, case, speedup)))
-
-
-def small_cnn(root: Path, results: Results) -> None:
-    for name in MAIN_SETS:
+    for name in CLASSES:
         case = Case(root, name, FOUR_BLOCKS)
-        teach = partial(rivals.taught_cnn, case.model, case.images.x, 60 * RIVALS_MINUTES)
-        results.once(f"{name}/small CNN", partial(case.row, teach))
+        rows = {f"{HIGHEST}": partial(_specialist, case, HIGHEST)} if name in MAIN_SETS else {}
+        rows[f"{RIVALLED}"] = partial(_specialist, case, RIVALLED)
+        rows["small CNN"] = partial(taught_cnn, case.model, case.images, RIVALLED, MINUTES)
+        for label, make in rows.items():
+            results.once(f"{name}/{label}", partial(case.row, make))
+
+
+def larger_vit(root: Path, results: Results) -> None:
+    """DINOv2-B. Its peak memory is the fit's own if this suite runs alone, with the decoder already cached."""
+    case = Case(root, "brisc", FOUR_BLOCKS, DINOV2_BASE)
+    results.once(f"brisc/{HIGHEST}", partial(case.row, partial(_specialist, case, HIGHEST, LARGER_MINUTES)))

@@ -17,7 +17,7 @@ CLASSES = {
     "emidec": ["cavity", "myocardium", "infarct", "no-reflow"],
     "bonbid": ["lesion"],
 }
-MAIN_SETS = ("brisc", "busi", "emidec")
+MAIN_SETS, VOLUMES = ("brisc", "busi", "emidec"), ("bonbid",)
 # IDRiD is too small for four splits. Its thirds take turns to train the decoder, to calibrate and to test.
 IDRID_FOLDS = ("idrid-0", "idrid-1", "idrid-2")
 CLASSES |= {name: ["lesion"] for name in IDRID_FOLDS}
