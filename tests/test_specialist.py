@@ -194,9 +194,12 @@ def test_only_the_winner_of_the_contest_gets_fresh_views(monkeypatch):
 @torch.no_grad()
 def test_slow_rounds_of_the_dense_model_do_not_flatter_a_specialist(monkeypatch):
     job = job_for(tiny_segmenter())
-    times = torch.tensor([[dense] + [1.0] * contest.CALLS_A_ROUND for dense in (130, 100, 125)])
-    monkeypatch.setattr(contest, "race", lambda *_: times)
-    assert contest.Stopwatch(job, contest.builder(job)).yardstick_speedup == 100
+    timings = iter([(130, 120, 125), (115, 100, 130), (140, 140, 140)])
+    monkeypatch.setattr(contest, "race", lambda *_: torch.tensor([[dense, 1.0] for dense in next(timings)]))
+    watch = contest.Stopwatch(job, contest.builder(job))
+    watch.time_dense()
+    watch.time_dense()
+    assert watch.yardstick_speedup == 100
 
 
 @torch.no_grad()

@@ -1130,6 +1130,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'tokenprune/search/contest.py'),
                                            'tokenprune.search.contest.Stopwatch.speedup': ( 'search/contest.html#stopwatch.speedup',
                                                                                             'tokenprune/search/contest.py'),
+                                           'tokenprune.search.contest.Stopwatch.time_dense': ( 'search/contest.html#stopwatch.time_dense',
+                                                                                               'tokenprune/search/contest.py'),
                                            'tokenprune.search.contest._entrants': ( 'search/contest.html#_entrants',
                                                                                     'tokenprune/search/contest.py'),
                                            'tokenprune.search.contest._form': ('search/contest.html#_form', 'tokenprune/search/contest.py'),

@@ -4,9 +4,8 @@
 
 # %% auto #0
 __all__ = ['PLAIN', 'DEEP', 'SHALLOW', 'TWO_LOOKS', 'WIDEST_WINDOW', 'LEAST_OVER', 'AIM', 'MOST_OVER', 'TIMING_SHARE',
-           'MOST_ROUNDS', 'CALLS_A_ROUND', 'GOOD_ROUND', 'QUICK_TIMING', 'FULL_TIMING', 'WIDTH_STEP', 'MOST_RETIMINGS',
-           'TRIAL_SHARE', 'USEFUL_PIXELS', 'designs_for', 'Stopwatch', 'sized', 'on_target', 'NoSpecialist', 'builder',
-           'best_specialist']
+           'MOST_ROUNDS', 'QUICK_TIMING', 'FULL_TIMING', 'WIDTH_STEP', 'MOST_RETIMINGS', 'TRIAL_SHARE', 'USEFUL_PIXELS',
+           'designs_for', 'Stopwatch', 'sized', 'on_target', 'NoSpecialist', 'builder', 'best_specialist']
 
 # %% ../../nbs/search/07_contest.ipynb #9a672a1f
 import math
@@ -51,8 +50,7 @@ def designs_for(calibration: Calibration) -> list[Design]:
 
 # %% ../../nbs/search/07_contest.ipynb #a7101da8
 LEAST_OVER, AIM, MOST_OVER = 1.01, 1.04, 1.07  # times the target; a time this short scatters by several per cent
-TIMING_SHARE, MOST_ROUNDS = 0.02, 8  # of the budget, for timing the dense model
-CALLS_A_ROUND, GOOD_ROUND = 8, 1 / 4  # the yardstick's calls for each of the dense model's, and a quantile
+TIMING_SHARE, MOST_ROUNDS = 0.01, 5  # of the budget, for one timing of the dense model
 QUICK_TIMING, FULL_TIMING = (0.15, 2), (0.6, 5)  # the least seconds and rounds, beside the yardstick
 WIDTH_STEP = 0.04
 
@@ -64,10 +62,15 @@ class Stopwatch:
         self.job, self.build, self.x = job, build, job.timed_batch
         self.longest = round(math.sqrt(math.prod(self.x.shape[2:])))  # the side of the images
         self.yardstick = self._call(build(replace(SHALLOW, side=self.longest // 2)))
+        self.yardstick_speedup = math.inf
+        self.time_dense()
+
+    def time_dense(self) -> None:
+        job = self.job
         rounds = max(1, min(MOST_ROUNDS, int(TIMING_SHARE * job.budget.seconds / (job.pace * len(self.x)))))
         with evaluating(job.model):
-            times = race([caller(job.model, self.x), *[self.yardstick] * CALLS_A_ROUND], self.x.device, 0.5, rounds)
-        self.yardstick_speedup = float(times[:, 0].min() / times[:, 1:].quantile(GOOD_ROUND))
+            dense, yardstick = race([caller(job.model, self.x), self.yardstick], self.x.device, 0.5, rounds).T
+        self.yardstick_speedup = min(self.yardstick_speedup, float(dense.min() / yardstick.median()))
 
     def _call(self, model: Specialist) -> Callable[[], object]:
         return partial(finished(model, self.x), self.x)
@@ -116,6 +119,7 @@ def _resize(model: Specialist, factor: float) -> bool:
 
 def on_target(model: Specialist, watch: Stopwatch) -> float:
     "Resize `model` in place, and return its measured speed-up."
+    watch.time_dense()
     target, measured = watch.job.target, watch.speedup(model)
     for done in range(MOST_RETIMINGS):
         is_slow = measured < LEAST_OVER * target
