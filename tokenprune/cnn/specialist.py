@@ -126,7 +126,8 @@ class Specialist(nn.Module):
         if list(x.shape[1:]) != list(self.form.image):
             raise ValueError(f"this model was fitted on images {tuple(self.form.image)}, got {tuple(x.shape[1:])}")
         at_once = max(1, PIXELS_AT_ONCE // math.prod(self.each_look()[0].size))
-        if not x.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing() or len(x) <= at_once:
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        if is_traced or not x.is_cpu or len(x) <= at_once:
             return self.form.output(self.logits(x))
         return self.form.output(torch.cat([self.logits(some) for some in x.split(at_once)]))
 
