@@ -19,7 +19,7 @@ def read(name: str, part: str = "rows") -> dict[str, Any]:
 
 def methods(name: str) -> dict[str, Any]:
     """The rows of `compress` and of its rivals on one set's segmenter, by method."""
-    rows = read("pipelines") | read("pipeline_rivals") | read("small_cnn")
+    rows = read("pipelines") | read("pipeline_rivals")
     return {key.removeprefix(f"{name}/"): row for key, row in rows.items() if key.startswith(f"{name}/")}
 
 
