@@ -60,7 +60,7 @@ def _fastest(search: Search, promising: Tokens | None, recall: float | None) -> 
         warnings.warn(short, stacklevel=4)
     return result
 
-# %% ../../nbs/search/06_pruning.ipynb #2255d3e0
+# %% ../../nbs/search/06_pruning.ipynb #03281383
 def best_pruned(job: Job, scans: Annotated | None, recall: float | None, rival: Candidate | None) -> list[Candidate]:
     "The winner, and then any other model that met the target and was more faithful on the held-back scans."
     request, target, promising = job.request, job.target, None
@@ -71,6 +71,9 @@ def best_pruned(job: Job, scans: Annotated | None, recall: float | None, rival: 
     if scans is not None and recall is not None:
         promising = _promising_tokens(costs, job.calibration, scans, recall, target)
     search = Search(costs, job.fitted, job.held, target, job.budget)
+    if promising is None and (obvious := search.without_trials()):
+        job.tried += [trial.row for trial in search.trials]
+        return [Candidate(obvious.model, obvious.trial.row)]
     if promising is None:
         search.begin(partial(first_plans, costs, job.calibration))
     else:

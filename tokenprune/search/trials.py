@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['COVERED_SCANS', 'USUAL_KEEP', 'LATEST_CUT', 'ROOMY', 'KEEP_STEP', 'DEPTH_STEP', 'Move', 'AIM', 'SLACK',
-           'TRIAL_PATCHES', 'MOST_TRIALS', 'MOST_FINALS', 'LAST_TRIAL', 'LAST_FINAL', 'patches_needed', 'deepest',
-           'first_plans', 'move_patches', 'move_cut', 'move_depth', 'Trial', 'Result', 'Search']
+           'TRIAL_PATCHES', 'MOST_TRIALS', 'MOST_FINALS', 'FINAL_ROUNDS', 'LAST_TRIAL', 'LAST_FINAL', 'patches_needed',
+           'deepest', 'obvious_plan', 'first_plans', 'move_patches', 'move_cut', 'move_depth', 'Trial', 'Result',
+           'Search']
 
 # %% ../../nbs/search/04_trials.ipynb #fb232dc5
 import math
@@ -45,20 +46,25 @@ def deepest(costs: Costs, tokens: Tokens | None, time: float) -> Plan | None:
     roomy = [plan for plan in plans if plan.width.share >= ROOMY]
     return roomy[-1] if roomy else next(iter(plans), None)
 
-# %% ../../nbs/search/04_trials.ipynb #3efad911
+# %% ../../nbs/search/04_trials.ipynb #8b429035
+def obvious_plan(costs: Costs, time: float) -> Plan | None:
+    "The plan on every patch, if there is no head and it is both deep and roomy."
+    whole = None if costs.calibration.objective.has_head else deepest(costs, None, time)
+    middle = costs.blocks[len(costs.blocks) // 2]
+    return whole if whole and whole.width.share >= ROOMY and whole.depth.end > middle else None
+
+
 def first_plans(costs: Costs, calibration: Calibration, time: float) -> list[Plan]:
     "One plan of each kind: with a scout, with merging if the objective allows, on every patch, and plain truncation."
-    blocks, objective = costs.blocks, calibration.objective
+    blocks, plans = costs.blocks, []
     in_time = [Plan(Depth(number + 1)) for number in blocks if costs.estimate(Plan(Depth(number + 1))) <= time]
-    whole, plans = deepest(costs, None, time), []
-    is_deep = whole and whole.width.share >= ROOMY and whole.depth.end > blocks[len(blocks) // 2]
-    if (objective.has_head or not is_deep) and costs.patches > 1:
+    if costs.patches > 1 and not obvious_plan(costs, time):
         by_time = sum(costs.estimate(Plan(Depth(number + 1))) - costs.fixed[0] <= time for number in blocks)
         cut = blocks[min(by_time, round(LATEST_CUT * len(blocks)))]
         keep = max(1, round(patches_needed(calibration) * costs.patches)) / costs.patches
-        stages = [True, False] if objective.merges and cut > blocks[0] else [False]
+        stages = [True, False] if calibration.objective.merges and cut > blocks[0] else [False]
         plans = [deepest(costs, Tokens(cut, keep, in_stages), time) for in_stages in stages]
-    return [plan for plan in (*plans, whole, *in_time[-1:]) if plan]
+    return [plan for plan in (*plans, deepest(costs, None, time), *in_time[-1:]) if plan]
 
 # %% ../../nbs/search/04_trials.ipynb #988b7e19
 KEEP_STEP, DEPTH_STEP = 1.5, 1 / 4  # a factor, and a share of the blocks
@@ -103,9 +109,10 @@ class Result(NamedTuple):
     trial: Trial
     model: Prunable
 
-# %% ../../nbs/search/04_trials.ipynb #8b955905
+# %% ../../nbs/search/04_trials.ipynb #13b6bf94
 AIM, SLACK = 1.03, 0.99  # timings scatter, so we aim above the target, and accept a little below it
 TRIAL_PATCHES, MOST_TRIALS, MOST_FINALS = 24_000, 8, 3
+FINAL_ROUNDS = 6  # of the timing that decides whether a model meets the target
 LAST_TRIAL, LAST_FINAL = 1 / 4, 1 / 2  # shares of a limited budget, after which neither is begun
 
 
@@ -163,20 +170,25 @@ class Search:
     def ranked(self) -> list[Plan]:
         return sorted(self.guide, key=self.guide.__getitem__)
 
-    def settle(self, plan: Plan) -> Result | None:
-        "Fit a `plan` that was tried on all the images, adjusted by the clock, and again for as long as it falls short."
-        trial = next(trial for trial in self.trials if trial.plan == plan)
+    def settle(self, plan: Plan, speedup: float) -> Result | None:
+        "Fit `plan` on all the images, adjusted for the `speedup` that it had, and again while it falls short."
         for _ in range(MOST_FINALS):
             if self.best and self.budget.spent > LAST_FINAL * self.budget.seconds:
                 break
-            time = self.costs.estimate(trial.plan) * trial.speedup / (AIM * self.target)
-            if (adjusted := self.costs.within(trial.plan, time)) is None:
+            time = self.costs.estimate(plan) * speedup / (AIM * self.target)
+            if (adjusted := self.costs.within(plan, time)) is None:
                 break
             model = adjusted.fit(self.fitted, self.costs.prices(adjusted))
-            result = self.record(adjusted, model, self.costs.measure(model, rounds=6), images=len(self.fitted))
-            if (trial := result.trial).speedup >= SLACK * self.target:
+            plan, speedup = adjusted, self.costs.measure(model, rounds=FINAL_ROUNDS)
+            result = self.record(plan, model, speedup, images=len(self.fitted))
+            if speedup >= SLACK * self.target:
                 return result
         return None
+
+    def without_trials(self) -> Result | None:
+        "The obvious plan, if there is one and it meets the target."
+        plan = obvious_plan(self.costs, self.time)
+        return plan and self.settle(plan, self.costs.measure(blank(plan, self.sample)))
 
     def begin(self, starts: Callable[[float], list[Plan]]) -> None:
         "Try the plans that `starts` gives for a time allowed."
@@ -192,5 +204,7 @@ class Search:
                 self.climb(plan, move, directions)
         for plan in self.ranked()[:1]:
             self.climb(plan, move_depth, (-1, 1))
-        results = map(self.settle, self.ranked()[:MOST_FINALS])  # a runner-up is fitted if the winner stays too slow
+        speedups = {trial.plan: trial.speedup for trial in self.trials}
+        # A runner-up is fitted only if the winner stays too slow.
+        results = (self.settle(plan, speedups[plan]) for plan in self.ranked()[:MOST_FINALS])
         return next(filter(None, results), self.best)
