@@ -14,6 +14,7 @@ import tokenprune as tp
 from benchmarks.baselines import truncation
 from examples.demo import shipped_images
 from tokenprune.fit.calibration import calibrate, fitting, shuffle_patients
+from tokenprune.levers import width
 from tokenprune.samples import phantoms, tiny_segmenter, tiny_vit
 from tokenprune.search import costs, plans, timing
 
@@ -41,6 +42,15 @@ def test_compress_beats_a_truncation_that_is_no_faster(flop_clock):
         short = truncation(calibrate(tp.prunable(model), SCANS), 3)
     assert timing.speedup(model, short, NEW) <= 1.02 * timing.speedup(model, fast, NEW)
     assert error(fast, model) < 0.8 * error(short, model)
+
+
+def test_without_a_head_a_mild_target_takes_one_fit_whose_gradients_come_from_a_few_scans(flop_clock, monkeypatch):
+    measured, sensitivity = [], width.sensitivity
+    monkeypatch.setattr(width, "sensitivity", lambda scans, *a: measured.append(len(scans)) or sensitivity(scans, *a))
+    monkeypatch.setattr(width, "PATCHES_WITHOUT_HEAD", 64)
+    notes = tp.compress(tiny_vit(), phantoms(60)[0], speedup=1.9, progress=False).notes["compress"]
+    assert notes["tried"] == [notes["chosen"]] and notes["speedup"] >= 1.9
+    assert (notes["chosen"]["images"], measured) == (48, [16])
 
 
 @pytest.mark.parametrize("errors", [(1, 0.8), (1, 1.1, 0.8), (1, 0.9, 0.9, 1.2)], ids=str)
