@@ -6,6 +6,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from huggingface_hub import constants
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -121,13 +122,27 @@ def test_at_a_mild_target_both_kinds_are_tried_and_the_more_faithful_is_trained(
     assert min(best[None]) < min(best[True]) and "specialist" not in notes["chosen"]
 
 
+def test_the_download_sends_no_telemetry_and_has_a_timeout_that_a_socket_can_take(monkeypatch):
+    def hub():
+        return constants.HF_HUB_DISABLE_TELEMETRY, constants.HF_HUB_ETAG_TIMEOUT
+
+    during = []
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: during.append(hub()) or nn.Identity())
+    pretrained_network(3)
+    assert during == [(True, 86_400)] and hub() == (False, 10**9)
+
+
 def test_offline_it_says_what_it_lacks(brief_training, monkeypatch):
     def offline(*_, **__):
         raise ConnectionError
 
     model = tiny_segmenter()
     monkeypatch.setattr(timm, "create_model", offline)
-    with pytest.warns(UserWarning, match="a pruned ViT, since .*mobilenetv3.* could not be downloaded"):
+    with pytest.warns(
+        UserWarning, match="a pruned ViT, since .*mobilenetv3.* could not be downloaded .ConnectionError"
+    ):
         assert type(tp.compress(model, SCANS[:16], **QUICK | {"speedup": 1.5})) is type(model)
     with pytest.raises(ValueError, match="out of reach.*mobilenetv3"):
         tp.compress(model, SCANS[:16], **QUICK | {"speedup": 500})
