@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_STAGES', 'Tokens', 'prune_tokens']
 
-# %% ../../nbs/levers/01_tokens.ipynb #853072ec
+# %% ../../nbs/levers/01_tokens.ipynb #c5d0c4c4
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -26,11 +26,11 @@ from ..fit.recall import Annotated, fit_recall_gate, open_with_masks, set_aside
 from ..fit.scout import teach_scout
 from ..theory.coverage import Coverage
 from ..vit.gates import Gate
-from ..vit.scorers import ClassAttention
+from ..vit.scorers import NovelAttention
 from ..vit.selectors import FUNCTIONALS, DirectSolver, Merging, PrimalDual, Selector, TopK
 from ..vit.trunk import Prunable
 
-# %% ../../nbs/levers/01_tokens.ipynb #451c7f5a
+# %% ../../nbs/levers/01_tokens.ipynb #53c80816
 MOST_STAGES = 5
 
 
@@ -58,7 +58,7 @@ class Tokens(Lever):
     def apply(self, draft: Draft) -> Draft:
         if self.in_stages:
             stages = self.stages([number for number in draft.calibration.teacher.live_blocks() if number < draft.depth])
-            return draft._replace(gates={n: Gate(ClassAttention(), Merging(keep)) for n, keep in stages.items()})
+            return draft._replace(gates={n: Gate(NovelAttention(), Merging(keep)) for n, keep in stages.items()})
         calibration = draft.calibration.storing(self.cut)
         gate = self.gate or Gate(teach_scout(calibration, self.cut), TopK(self.keep))
         return draft._replace(calibration=calibration, gates={self.cut: gate})

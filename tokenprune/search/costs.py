@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BRANCHES', 'SHARES', 'blank', 'Costs']
 
-# %% ../../nbs/search/03_costs.ipynb #d88472bf
+# %% ../../nbs/search/03_costs.ipynb #3cab143a
 import copy
 from bisect import bisect_right
 from dataclasses import replace
@@ -28,12 +28,12 @@ from .plans import Plan
 from .timing import caller, race, speedup
 from ..vit.gates import Gate
 from ..vit.layers import Block, Stream
-from ..vit.scorers import ClassAttention, Projection, Scout
+from ..vit.scorers import NovelAttention, Projection, Scout
 from ..vit.selectors import Merging, TopK
 from ..vit.surgery import cut_units, last_layer, removable
 from ..vit.trunk import Prunable, count_parameters, evaluating
 
-# %% ../../nbs/search/03_costs.ipynb #8556d8c5
+# %% ../../nbs/search/03_costs.ipynb #66e1a543
 BRANCHES = ("attn", "mlp")
 
 
@@ -50,7 +50,7 @@ def blank(plan: Plan, calibration: Calibration) -> Prunable:
     teacher, tokens, gates = calibration.teacher, plan.tokens, {}
     work, width = plan.work(teacher), calibration.features.shape[-1] // len(teacher.reads)
     if tokens and tokens.in_stages:
-        gates = {n: Gate(ClassAttention(), Merging(keep)) for n, keep in tokens.stages(list(work.shares)).items()}
+        gates = {n: Gate(NovelAttention(), Merging(keep)) for n, keep in tokens.stages(list(work.shares)).items()}
     elif tokens:
         scout = Scout(Projection(width, SCOUT_RANK, calibration.grid)).to(calibration.features)
         gates = {tokens.cut: tokens.gate or Gate(scout, TopK(tokens.keep))}

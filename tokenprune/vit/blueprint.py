@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PIPELINE', 'describe_layer', 'build_layer', 'all_tensors', 'stem_sample', 'public_facts', 'describe', 'build']
 
-# %% ../../nbs/vit/18_blueprint.ipynb #235ecdd4
+# %% ../../nbs/vit/18_blueprint.ipynb #7ed9014d
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -23,19 +23,19 @@ from .layers import Activation, Attention, Block, EmptyLinear, LowRank, Mlp, Sca
 from .model import BACKBONES, PrunedViT
 from .pipeline import Pipeline
 from .published import is_public, was_downloaded
-from .scorers import ClassAttention, Projection, Scout, Spread
+from .scorers import ClassAttention, NovelAttention, Projection, Scout, Spread
 from .selectors import DirectSolver, Merging, PrimalDual, Threshold, TopK
 from .translate import translate_norm
 from .trunk import Prunable, Trunk, evaluating, noise_images
 
-# %% ../../nbs/vit/18_blueprint.ipynb #543cabed
+# %% ../../nbs/vit/18_blueprint.ipynb #b6c5e437
 def _linear(in_features: int, out_features: int, bias: bool) -> nn.Linear:
     return linear(torch.empty(out_features, in_features), torch.empty(out_features) if bias else None)
 
 
 _OURS = (
     *(Activation, Attention, Block, Mlp, Scale, LowRank, Gate),
-    *(ClassAttention, Projection, Scout, Spread),
+    *(ClassAttention, NovelAttention, Projection, Scout, Spread),
     *(TopK, Merging, Threshold, DirectSolver, PrimalDual),
 )
 _TORCH = (
