@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 import tokenprune as tp
 from benchmarks.baselines import truncation
 from examples.demo import shipped_images
-from tokenprune.fit.calibration import calibrate, fitting, shuffle_patients
+from tokenprune.fit.calibration import calibrate, fitting, open_request, shuffle_patients
 from tokenprune.levers import width
 from tokenprune.samples import phantoms, tiny_segmenter, tiny_vit
-from tokenprune.search import costs, plans, timing
+from tokenprune.search import costs, plans, timing, trials
 
 SCANS, NEW = phantoms(32)[0], phantoms(16, seed=1)[0]
 with fitting():
@@ -51,6 +51,15 @@ def test_without_a_head_a_mild_target_takes_one_fit_whose_gradients_come_from_a_
     notes = tp.compress(tiny_vit(), phantoms(60)[0], speedup=1.9, progress=False).notes["compress"]
     assert notes["tried"] == [notes["chosen"]] and notes["speedup"] >= 1.9
     assert (notes["chosen"]["images"], measured) == (48, [16])
+
+
+@pytest.mark.parametrize(("target", "cut"), [(1.4, 3), (2, 2)])
+def test_a_classifier_first_tries_merging_with_its_blocks_whole(target, cut, flop_clock):
+    model = tiny_vit(depth=12, num_classes=3)
+    with fitting():
+        calibration = open_request(model, NEW, None, None).calibrate()
+        first = trials.first_plans(costs.Costs(model, calibration, 4), calibration, 1 / target)[0]
+    assert (first.tokens.in_stages, first.tokens.cut, first.width.share, first.depth.end) == (True, cut, 1, 12)
 
 
 @pytest.mark.parametrize("errors", [(1, 0.8), (1, 1.1, 0.8), (1, 0.9, 0.9, 1.2)], ids=str)
