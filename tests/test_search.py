@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import tokenprune as tp
 from benchmarks.baselines import truncation
 from examples.demo import shipped_images
+from tokenprune.fit.budget import Budget
 from tokenprune.fit.calibration import calibrate, fitting, open_request, shuffle_patients
 from tokenprune.levers import width
 from tokenprune.samples import phantoms, tiny_segmenter, tiny_vit
@@ -58,8 +59,11 @@ def test_a_classifier_first_tries_merging_with_its_blocks_whole(target, cut, flo
     model = tiny_vit(depth=12, num_classes=3)
     with fitting():
         calibration = open_request(model, NEW, None, None).calibrate()
-        first = trials.first_plans(costs.Costs(model, calibration, 4), calibration, 1 / target)[0]
+        prices = costs.Costs(model, calibration, 4)
+        first = trials.first_plans(prices, calibration, 1 / target)[0]
+        quicker = trials.Search(prices, *calibration.split(), target, Budget(None)).adjusted(first, target)
     assert (first.tokens.in_stages, first.tokens.cut, first.width.share, first.depth.end) == (True, cut, 1, 12)
+    assert quicker.width.share == 1 and quicker.tokens.keep < first.tokens.keep
 
 
 @pytest.mark.parametrize("errors", [(1, 0.8), (1, 1.1, 0.8), (1, 0.9, 0.9, 1.2)], ids=str)

@@ -1234,6 +1234,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                           'tokenprune.search.trials.Search': ('search/trials.html#search', 'tokenprune/search/trials.py'),
                                           'tokenprune.search.trials.Search.__init__': ( 'search/trials.html#search.__init__',
                                                                                         'tokenprune/search/trials.py'),
+                                          'tokenprune.search.trials.Search.adjusted': ( 'search/trials.html#search.adjusted',
+                                                                                        'tokenprune/search/trials.py'),
                                           'tokenprune.search.trials.Search.attempt': ( 'search/trials.html#search.attempt',
                                                                                        'tokenprune/search/trials.py'),
                                           'tokenprune.search.trials.Search.begin': ( 'search/trials.html#search.begin',

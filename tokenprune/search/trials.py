@@ -119,7 +119,7 @@ class Result(NamedTuple):
     trial: Trial
     model: Prunable
 
-# %% ../../nbs/search/04_trials.ipynb #13b6bf94
+# %% ../../nbs/search/04_trials.ipynb #3bcf31bd
 AIM, SLACK = 1.03, 0.99  # timings scatter, so we aim above the target, and accept a little below it
 TRIAL_PATCHES, MOST_TRIALS, MOST_FINALS = 24_000, 8, 3
 FINAL_ROUNDS = 6  # of the timing that decides whether a model meets the target
@@ -180,13 +180,19 @@ class Search:
     def ranked(self) -> list[Plan]:
         return sorted(self.guide, key=self.guide.__getitem__)
 
+    def adjusted(self, plan: Plan, speedup: float) -> Plan | None:
+        "`plan` brought from its measured `speedup` to the aim. If it merges and its blocks are whole, they stay whole."
+        time = self.costs.estimate(plan) * speedup / (AIM * self.target)
+        if plan.tokens and plan.tokens.in_stages and plan.width.share == 1:
+            plan = replace(plan, tokens=replace(plan.tokens, keep=1 / self.costs.patches))
+        return self.costs.within(plan, time)
+
     def settle(self, plan: Plan, speedup: float) -> Result | None:
         "Fit `plan` on all the images, adjusted for the `speedup` that it had, and again while it falls short."
         for _ in range(MOST_FINALS):
             if self.best and self.budget.spent > LAST_FINAL * self.budget.seconds:
                 break
-            time = self.costs.estimate(plan) * speedup / (AIM * self.target)
-            if (adjusted := self.costs.within(plan, time)) is None:
+            if (adjusted := self.adjusted(plan, speedup)) is None:
                 break
             model = adjusted.fit(self.fitted, self.costs.prices(adjusted))
             plan, speedup = adjusted, self.costs.measure(model, rounds=FINAL_ROUNDS)
