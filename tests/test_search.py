@@ -15,6 +15,7 @@ from benchmarks.baselines import truncation
 from examples.demo import shipped_images
 from tokenprune.fit.budget import Budget
 from tokenprune.fit.calibration import calibrate, fitting, open_request, shuffle_patients
+from tokenprune.fit.views import motions_for
 from tokenprune.levers import width
 from tokenprune.samples import phantoms, tiny_segmenter, tiny_vit
 from tokenprune.search import costs, plans, timing, trials
@@ -94,6 +95,16 @@ def test_any_split_is_by_patient_and_leaves_both_sides_something(names, share):
     fitted, held = replace(SIXTEEN[: len(names)], patients=patients).split(share)
     sides = [{names[row] for row in rows} for rows in order.split([len(fitted), len(held)])]
     assert all(sides) and (len(set(names)) == 1 or not sides[0] & sides[1])
+
+
+@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@given(st.integers(0, 1000))
+def test_without_a_head_a_view_shows_nothing_beyond_the_image_and_most_of_what_is_in_it(seed):
+    torch.manual_seed(seed)
+    motions = motions_for(SIXTEEN.objective, 32, mirror=1 / 2)
+    corners = torch.tensor([[across, down, 1.0] for across in (-1, 1) for down in (-1, 1)])
+    assert (motions @ corners.T).abs().max() <= 1 + 1e-6
+    assert motions[:, :, :2].det().abs().min() > 0.75
 
 
 @torch.no_grad()

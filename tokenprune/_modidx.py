@@ -1008,6 +1008,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'tokenprune.fit.tuning.train_briefly': ( 'fit/tuning.html#train_briefly',
                                                                                 'tokenprune/fit/tuning.py')},
             'tokenprune.fit.views': { 'tokenprune.fit.views.either_way': ('fit/views.html#either_way', 'tokenprune/fit/views.py'),
+                                      'tokenprune.fit.views.motions_for': ('fit/views.html#motions_for', 'tokenprune/fit/views.py'),
                                       'tokenprune.fit.views.random_motions': ('fit/views.html#random_motions', 'tokenprune/fit/views.py'),
                                       'tokenprune.fit.views.viewed': ('fit/views.html#viewed', 'tokenprune/fit/views.py'),
                                       'tokenprune.fit.views.views_of': ('fit/views.html#views_of', 'tokenprune/fit/views.py'),
