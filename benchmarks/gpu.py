@@ -10,6 +10,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -23,11 +24,16 @@ from benchmarks.device_checks import CHECKS
 from benchmarks.plain_loop import plain_loop, rankme_of
 from benchmarks.results import FOLDER, Results
 from benchmarks.tome import ToMe
+from tokenprune.cnn.pretrained import PRETRAINED
+from tokenprune.cnn.specialist import Form
+from tokenprune.levers.specialist import finished
 from tokenprune.samples import phantoms
+from tokenprune.search.contest import DEEP
 from tokenprune.search.timing import count_flops, race, ratio
 
 Row = dict[str, Any]
 Shape = tuple[str, int, int]  # the width of the ViT, the size of an image, and the batch
+SPECIALIST_SIDE = 96  # about what 100× over a DINOv2-S segmenter allows on a CPU
 
 
 def graphed(model: nn.Module, x: Tensor) -> Callable[[], object]:
@@ -77,6 +83,15 @@ class Run:
     def _race(self, calls: list[Callable[[], object]]) -> Tensor:
         return race(calls, self.device, 1, 3)
 
+    def _throughput(self, models: dict[str, nn.Module], x: Tensor, compile: bool) -> Row:
+        """The images a second of each of `models`, and the speed-up of the second over the first."""
+        if compile:
+            torch.compiler.reset()
+            models = {name: torch.compile(m, fullgraph=True, dynamic=False) for name, m in models.items()}
+        times = self._race([graphed(m, x) for m in models.values()])
+        rates = {name: len(x) / float(t.median()) for name, t in zip(models, times.T, strict=True)}
+        return {"speedup": ratio(times), "batch": len(x), "images_per_second": rates}
+
     def pruner(self) -> Row:
         model, _ = self.setting(*self.shapes[0])
         dense, x = tp.prunable(model), phantoms(32, 224)[0].to(self.device, self.dtype)
@@ -108,12 +123,7 @@ class Run:
         models = {"dense": model, "tokenprune": fast}
         if not compile or (x.is_cuda and shape == self.shapes[0]):  # ToMe is slow to compile
             models |= {"ToMe": tome_within(model, x[:1], ours), "unpruned": tp.prunable(model)}
-        if compile:
-            torch.compiler.reset()
-            models = {name: torch.compile(m, fullgraph=True, dynamic=False) for name, m in models.items()}
-        times = self._race([graphed(m, x) for m in models.values()])
-        rates = {name: len(x) / float(t.median()) for name, t in zip(models, times.T, strict=True)}
-        return {"speedup": ratio(times), "flop_ratio": dense / ours, "batch": len(x), "images_per_second": rates}
+        return self._throughput(models, x, compile) | {"flop_ratio": dense / ours}
 
     def packed(self, repeats: int) -> Row:
         model, x = self.setting(*self.shapes[0])
@@ -139,6 +149,14 @@ class Run:
             "speedup": ratio(self._race([partial(m, x) for m in (model, fast)])),
         }
 
+    def specialist(self, compile: bool) -> Row:
+        """A specialist that gives a mask, beside the first shape's ViT, which is spared a decoder."""
+        model, x = self.setting(*self.shapes[0])
+        size = list(x.shape[2:])
+        form, source = Form(list(x.shape[1:]), [1, *size], size, False, None), timm.create_model(PRETRAINED)
+        models = {"dense": model, "tokenprune": finished(replace(DEEP, side=SPECIALIST_SIDE).build(form, source), x)}
+        return self._throughput(models, x, compile) | {"side": SPECIALIST_SIDE}
+
     def fits(self) -> Row:
         """Seconds for each fit, on the first shape's batch of images."""
         model, x = self.setting(*self.shapes[0])
@@ -161,10 +179,11 @@ class Run:
         yield from ((f"check/{check.__name__}", partial(self.check, check)) for check in CHECKS)
         yield from ((measure.__name__, measure) for measure in (self.pruner, self.heads, self.compress, self.fits))
         yield from ((f"packed/{repeats}", partial(self.packed, repeats)) for repeats in (1, 4))
-        for compile in (False, True):
+        for compile, mode in ((False, "eager"), (True, "compiled")):
             for shape in self.shapes:
-                name = f"tokens/ViT-{shape[0][0].upper()} at {shape[1]}, {'compiled' if compile else 'eager'}"
-                yield name, partial(self.tokens, shape, compile)
+                yield f"tokens/ViT-{shape[0][0].upper()} at {shape[1]}, {mode}", partial(self.tokens, shape, compile)
+                if shape == self.shapes[0] and (self.device.type == "cuda" or not compile):  # it is slow to compile
+                    yield f"specialist/{mode}", partial(self.specialist, compile)
 
 
 def main() -> int:
