@@ -6,7 +6,7 @@ website:
         contents: [howto/01_your_model.ipynb, howto/02_your_scans.ipynb, howto/03_deployment.ipynb]
       - section: Worked runs
         contents:
-          [runs/00_method.ipynb, runs/07_specialists.ipynb, runs/04_segmenters.ipynb,
+          [runs/00_method.ipynb, runs/07_specialists.ipynb, runs/04_segmenters.ipynb, runs/08_histology.ipynb,
            runs/01_solvers.ipynb, runs/02_lesions.ipynb,
            runs/03_photographs.ipynb, runs/05_speed.ipynb, runs/06_gpu.ipynb]
       - section: 1. Theory
