@@ -184,7 +184,8 @@ def test_a_killed_call_carries_on_with_its_model_and_its_clock(options, tmp_path
 
 
 def job_for(model, scans=SCANS[:16]):
-    request = calibration.open_request(model, scans, None, None)
+    with calibration.fitting():  # which seeds the order of the patients
+        request = calibration.open_request(model, scans, None, None)
     return Job(model, request, target=7, batch_size=2, budget=Budget(1), pace=0.01)
 
 
