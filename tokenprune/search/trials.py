@@ -119,7 +119,7 @@ class Result(NamedTuple):
     trial: Trial
     model: Prunable
 
-# %% ../../nbs/search/04_trials.ipynb #3bcf31bd
+# %% ../../nbs/search/04_trials.ipynb #dcba1520
 AIM, SLACK = 1.03, 0.99  # timings scatter, so we aim above the target, and accept a little below it
 TRIAL_PATCHES, MOST_TRIALS, MOST_FINALS = 24_000, 8, 3
 FINAL_ROUNDS = 6  # of the timing that decides whether a model meets the target
@@ -203,8 +203,9 @@ class Search:
 
     def without_trials(self) -> Result | None:
         "The obvious plan, if there is one and it meets the target."
-        plan = obvious_plan(self.costs, self.time)
-        return plan and self.settle(plan, self.costs.measure(blank(plan, self.sample)))
+        if (plan := obvious_plan(self.costs, self.time)) is None:
+            return None
+        return self.settle(plan, self.costs.measure(blank(plan, self.sample)))
 
     def begin(self, starts: Callable[[float], list[Plan]]) -> None:
         "Try the plans that `starts` gives for a time allowed."
