@@ -1,5 +1,6 @@
 """The sets that have class masks, in disjoint splits."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ MAIN_SETS, VOLUMES = ("brisc", "busi", "emidec"), ("bonbid",)
 # IDRiD is too small for four splits. Its thirds take turns to train the decoder, to calibrate and to test.
 IDRID_FOLDS = ("idrid-0", "idrid-1", "idrid-2")
 CLASSES |= {name: ["lesion"] for name in IDRID_FOLDS}
+# ADC is a quantity, and a lesion is where it is low. Scaling each volume to its own range would hide that.
+ADC_WINDOW = (1000, 2000)  # centre and width, in 10⁻⁶ mm²/s
 
 
 class Split(NamedTuple):
@@ -36,7 +39,7 @@ def _read_bonbid(root: Path, preprocess: Preprocess) -> Split:
     folder, volumes = root / "BONBID2023_Train", []
     for number, file in enumerate(sorted((folder / "1ADC_ss").glob("*.mha"))):
         mask = folder / "3LABEL" / file.name.replace("-ADC_ss", "_lesion")
-        x, share, _, _ = read_items([(file, [mask], None)], preprocess)
+        x, share, _, _ = read_items([(file, [mask], None)], replace(preprocess, window=ADC_WINDOW))
         volumes.append((x, (share > 0.5).byte(), torch.full((len(x),), number)))
     return Split(*map(torch.cat, zip(*volumes, strict=True)))
 
