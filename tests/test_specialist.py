@@ -134,6 +134,18 @@ def test_the_download_sends_no_telemetry_and_has_a_timeout_that_a_socket_can_tak
     assert during == [(True, 86_400)] and hub() == (False, 10**9)
 
 
+@torch.no_grad()
+def test_there_is_no_specialist_if_no_patient_who_is_held_back_has_a_finding():
+    job = job_for(tiny_segmenter())
+    threshold = float(job.held.answers.max()) + 1e-3
+    assert job.fitted.answers.max() > threshold
+    strict = Around(lambda logits: logits - threshold)
+    with pytest.raises(ValueError, match="out of reach.*more patients with findings"):
+        tp.compress(strict, SCANS[:16], **QUICK | {"speedup": 500})
+    with pytest.raises(ValueError, match="the smallest specialist reaches"):
+        tp.compress(strict, SCANS[:16], task="regression", **QUICK | {"speedup": 500})
+
+
 def test_offline_it_says_what_it_lacks(brief_training, monkeypatch):
     def offline(*_, **__):
         raise ConnectionError

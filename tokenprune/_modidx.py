@@ -1147,6 +1147,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'tokenprune/search/contest.py'),
                                            'tokenprune.search.contest.on_target': ( 'search/contest.html#on_target',
                                                                                     'tokenprune/search/contest.py'),
+                                           'tokenprune.search.contest.require_held_back_findings': ( 'search/contest.html#require_held_back_findings',
+                                                                                                     'tokenprune/search/contest.py'),
                                            'tokenprune.search.contest.sized': ( 'search/contest.html#sized',
                                                                                 'tokenprune/search/contest.py')},
             'tokenprune.search.costs': { 'tokenprune.search.costs.Costs': ('search/costs.html#costs', 'tokenprune/search/costs.py'),

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['PLAIN', 'DEEP', 'SHALLOW', 'TWO_LOOKS', 'WIDEST_WINDOW', 'LEAST_OVER', 'AIM', 'MOST_OVER', 'TIMING_SHARE',
            'MOST_ROUNDS', 'QUICK_TIMING', 'FULL_TIMING', 'WIDTH_STEP', 'MOST_RETIMINGS', 'TRIAL_SHARE', 'USEFUL_PIXELS',
-           'designs_for', 'Stopwatch', 'sized', 'on_target', 'NoSpecialist', 'builder', 'best_specialist']
+           'designs_for', 'Stopwatch', 'sized', 'on_target', 'NoSpecialist', 'builder', 'require_held_back_findings',
+           'best_specialist']
 
-# %% ../../nbs/search/07_contest.ipynb #9a672a1f
+# %% ../../nbs/search/07_contest.ipynb #02b3bb82
 import math
 from bisect import bisect_right
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from ..cnn.pretrained import FULL_DEPTH, pretrained_network
 from ..cnn.specialist import Form, Specialist
 from ..cnn.windows import find_windows
 from ..fit.calibration import Calibration
+from ..fit.objectives import SameMap
 from ..fit.training import Trainer, train_until
 from tokenprune.levers.specialist import (
     BARE,
@@ -170,10 +172,28 @@ def _entrants(watch: Stopwatch) -> list[Design]:
     useful = [design for design in designs if design and design.looks * design.side**2 >= least]
     return useful or [watch.largest(BARE) or BARE]
 
-# %% ../../nbs/search/07_contest.ipynb #7470fafa
+# %% ../../nbs/search/07_contest.ipynb #71ccfb06
+def require_held_back_findings(job: Job) -> None:
+    "Refuse if the dense model marks something in the fitted scans, and nothing in those that are held back."
+    objective = job.calibration.objective
+    if not isinstance(objective, SameMap):
+        return
+    for reading in objective.reading.readings:
+        fitted, held = (reading.decide(scans.answers) for scans in (job.fitted, job.held))
+        if fitted is None or held is None or objective.reading.trust(reading) < 1:
+            continue
+        if fitted.any() and not held.any():
+            raise NoSpecialist(
+                "a specialist cannot be checked: the model marks nothing in the patients that are held back, "
+                "so it needs scans of more patients with findings"
+            )
+
+# %% ../../nbs/search/07_contest.ipynb #18cf826d
 def best_specialist(job: Job) -> Candidate:
     "The winner of the contest, partly trained."
-    watch, budget, entries = Stopwatch(job, builder(job)), job.budget, []
+    build, budget, entries = builder(job), job.budget, []
+    require_held_back_findings(job)
+    watch = Stopwatch(job, build)
     for design in _entrants(watch):
         model = set_scales(watch.build(design), job.fitted)
         trainer = Trainer(SpecialistPupil(model, job.lessons), job.intake, budget)
