@@ -1,7 +1,9 @@
 """`compress` with a time limit and a high target, beside a small CNN that is taught by the pipeline's masks."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -23,6 +25,15 @@ def _specialist(case: Case, speedup: int, minutes: int = MINUTES) -> nn.Module:
     return fast
 
 
+def _row_or_refusal(case: Case, make: Callable[[], nn.Module]) -> dict[str, Any]:
+    try:
+        return case.row(make)
+    except ValueError as error:
+        if "out of reach" not in str(error):
+            raise
+        return {"refused": str(error)}
+
+
 def specialists(root: Path, results: Results) -> None:
     for name in CLASSES:
         case = Case(root, name, FOUR_BLOCKS)
@@ -30,7 +41,7 @@ def specialists(root: Path, results: Results) -> None:
         rows[f"{RIVALLED}"] = partial(_specialist, case, RIVALLED)
         rows["small CNN"] = partial(taught_cnn, case.model, case.images, RIVALLED, MINUTES)
         for label, make in rows.items():
-            results.once(f"{name}/{label}", partial(case.row, make))
+            results.once(f"{name}/{label}", partial(_row_or_refusal, case, make))
 
 
 def larger_vit(root: Path, results: Results) -> None:
