@@ -49,8 +49,8 @@ website:
         contents:
           [search/01_timing.ipynb, search/02_plans.ipynb, search/03_costs.ipynb, search/04_trials.ipynb,
            search/05_job.ipynb, search/06_pruning.ipynb, search/07_contest.ipynb, search/08_finishing.ipynb,
-           search/09_compression.ipynb,
-           search/10_distillation.ipynb]
+           search/11_compression.ipynb,
+           search/12_distillation.ipynb]
       - section: 9. Tools
         contents:
           [tools/01_checkpoint.ipynb, tools/02_evaluation.ipynb, tools/03_plots.ipynb,
