@@ -14,8 +14,9 @@ import tokenprune as tp
 from tests.families import make
 from tokenprune.samples import phantoms, tiny_vit
 from tokenprune.search import pruning, timing
-from tokenprune.search.timing import caller, count_flops
+from tokenprune.search.timing import count_flops
 from tokenprune.theory.guarantee import recall_threshold
+from tokenprune.vit.model import caller
 
 quick = settings(max_examples=15, deadline=None, derandomize=True, database=None)
 SCANS, MASKS = phantoms(32)

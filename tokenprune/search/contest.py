@@ -8,7 +8,7 @@ __all__ = ['PLAIN', 'DEEP', 'SHALLOW', 'TWO_LOOKS', 'WIDEST_WINDOW', 'LEAST_OVER
            'designs_for', 'Stopwatch', 'sized', 'on_target', 'NoSpecialist', 'builder', 'require_held_back_findings',
            'best_specialist']
 
-# %% ../../nbs/search/07_contest.ipynb #02b3bb82
+# %% ../../nbs/search/07_contest.ipynb #7b15b32f
 import math
 from bisect import bisect_right
 from collections.abc import Callable
@@ -33,8 +33,9 @@ from tokenprune.levers.specialist import (
     set_scales,
 )
 from .job import Candidate, Job
-from .timing import caller, race, ratio
+from .timing import race, ratio
 from .trials import SLACK
+from ..vit.model import caller
 from ..vit.trunk import count_parameters, evaluating
 
 # %% ../../nbs/search/07_contest.ipynb #90c6ed07

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BRANCHES', 'SHARES', 'blank', 'Costs']
 
-# %% ../../nbs/search/03_costs.ipynb #3cab143a
+# %% ../../nbs/search/03_costs.ipynb #c83c79c9
 import copy
 from bisect import bisect_right
 from dataclasses import replace
@@ -25,9 +25,10 @@ from ..levers.depth import Depth
 from ..levers.tokens import Tokens
 from ..levers.width import Width
 from .plans import Plan
-from .timing import caller, race, speedup
+from .timing import race, speedup
 from ..vit.gates import Gate
 from ..vit.layers import Block, Stream
+from ..vit.model import caller
 from ..vit.scorers import NovelAttention, Projection, Scout
 from ..vit.selectors import Merging, TopK
 from ..vit.surgery import cut_units, last_layer, removable

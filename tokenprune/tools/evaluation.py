@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['evaluate']
 
-# %% ../../nbs/tools/02_evaluation.ipynb #ff343b2e
+# %% ../../nbs/tools/02_evaluation.ipynb #1a8cc5eb
 import os
 from collections.abc import Hashable, Sequence
 from itertools import chain
@@ -26,7 +26,8 @@ from ..evidence.tally import Report, Tally
 from ..fit.calibration import check_alike, fitting, reader
 from ..fit.head import FrozenHead, Head, find_head
 from ..fit.screening import image_digests
-from ..search.timing import caller, count_flops, hardware, race, ratio
+from ..search.timing import count_flops, hardware, race, ratio
+from ..vit.model import caller
 from ..vit.pipeline import slots_in
 from ..vit.prunable import as_prunable, is_pipeline, require_vit
 from ..vit.trunk import Prunable, count_parameters, evaluating, noise_images, side_by_side
