@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['PLAIN', 'DEEP', 'SHALLOW', 'TWO_LOOKS', 'WIDEST_WINDOW', 'LEAST_OVER', 'AIM', 'MOST_OVER', 'TIMING_SHARE',
            'MOST_ROUNDS', 'QUICK_TIMING', 'FULL_TIMING', 'WIDTH_STEP', 'MOST_RETIMINGS', 'TRIAL_SHARE', 'USEFUL_PIXELS',
-           'designs_for', 'Stopwatch', 'sized', 'on_target', 'NoSpecialist', 'builder', 'require_held_back_findings',
-           'best_specialist']
+           'AMPLE_SIDE', 'designs_for', 'Stopwatch', 'sized', 'on_target', 'NoSpecialist', 'builder',
+           'require_held_back_findings', 'best_specialist']
 
 # %% ../../nbs/search/07_contest.ipynb #7b15b32f
 import math
@@ -132,9 +132,10 @@ def on_target(model: Specialist, watch: Stopwatch) -> float:
         measured = watch.speedup(model)
     return measured
 
-# %% ../../nbs/search/07_contest.ipynb #73186fdd
+# %% ../../nbs/search/07_contest.ipynb #d5721a3c
 TRIAL_SHARE = 0.06  # of the budget, for each design
 USEFUL_PIXELS = 72**2  # a design that cannot afford so many, times its looks, is not worth a trial
+AMPLE_SIDE = 256  # in pixels
 
 
 class NoSpecialist(Exception):
@@ -155,7 +156,7 @@ def _row(design: Design, model: Specialist) -> dict[str, Any]:
     row = {"specialist": True, "looks": sizes, "blocks": sum(design.depth), "width": round(design.width, 2)}
     return row | {"parameters": count_parameters(model)}
 
-# %% ../../nbs/search/07_contest.ipynb #5f85de2e
+# %% ../../nbs/search/07_contest.ipynb #48178f9d
 def builder(job: Job) -> Callable[[Design], Specialist]:
     "What makes an untrained specialist of a design, for this `job`."
     form = _form(job)
@@ -169,7 +170,10 @@ def _entrants(watch: Stopwatch) -> list[Design]:
     job = watch.job
     if (most := watch.speedup(watch.build(BARE))) < SLACK * job.target:
         raise NoSpecialist(f"the smallest specialist reaches {most:.2f}")
-    designs, least = map(watch.largest, designs_for(job.calibration)), min(watch.longest**2, USEFUL_PIXELS)
+    plain, *others = designs_for(job.calibration)
+    if (largest := watch.largest(plain)) and largest.side > AMPLE_SIDE:
+        return [largest]
+    designs, least = [largest, *map(watch.largest, others)], min(watch.longest**2, USEFUL_PIXELS)
     useful = [design for design in designs if design and design.looks * design.side**2 >= least]
     return useful or [watch.largest(BARE) or BARE]
 
