@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Model', 'duplicate', 'is_pipeline', 'require_vit', 'as_prunable', 'working_copy', 'prunable']
 
-# %% ../../nbs/vit/16_prunable.ipynb #bc9ac29a
+# %% ../../nbs/vit/16_prunable.ipynb #576c104d
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ..cnn.specialist import Specialist
+from ..cnn.specialist import StandIn
 from ..data.preprocess import Preprocess
 from .finding import find_vit
 from .model import PrunedViT, library_of, translate_model
@@ -34,14 +34,15 @@ def is_pipeline(model: nn.Module) -> bool:
     "Whether `model` is anything but a plain ViT, pruned or not."
     return not isinstance(model, PrunedViT) and library_of(model) is None
 
-# %% ../../nbs/vit/16_prunable.ipynb #77a0b0a4
+# %% ../../nbs/vit/16_prunable.ipynb #dfbee650
 @contextmanager
 def _inspecting(model: nn.Module) -> Iterator[None]:
     "A `TypeError` from here on is the reason why `model` is not supported."
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch module with a vision transformer in it, got {type(model).__name__}")
-    if isinstance(model, Specialist):
-        raise TypeError("a specialist has no ViT, features or patches; it can be called, evaluated and saved")
+    if isinstance(model, StandIn):
+        kind = type(model).__name__.lower()
+        raise TypeError(f"a {kind} has no ViT, features or patches of its own; it can be called, evaluated and saved")
     try:
         with torch.inference_mode(False), torch.no_grad():
             yield
