@@ -40,7 +40,7 @@ class Decisions:
     def agreement(self) -> dict[str, float]:
         return {"agreement": float(self.columns["agreement"].mean())} if "agreement" in self.columns else {}
 
-# %% ../../nbs/evidence/03_decisions.ipynb #0d6edf2b
+# %% ../../nbs/evidence/03_decisions.ipynb #a7186296
 MOST_LISTED = 32  # classes in a report
 
 
@@ -51,17 +51,22 @@ class ImageDecisions(Decisions):
         if (both := self.decide(logits)) is not None:
             self.columns.add(guess=both)
 
+    def findings(self) -> tuple[Tensor, Tensor]:
+        "For each image, how many of the dense model's findings are lost, and how many there are."
+        dense, fast = self.columns["guess"].unbind(1)
+        if dense.shape[1] > 1:
+            return (dense > fast).sum(1), dense.sum(1)
+        return (dense != fast).sum(1), torch.ones_like(dense[:, 0])
+
     def against_dense(self, patients: Patients) -> dict[str, Any]:
         if "guess" not in self.columns:
             return {}
         dense, fast = self.columns["guess"].unbind(1)
+        found = patients.mean_share("findings_lost", *self.findings())
         if dense.shape[1] > 1:
-            dice = 2 * (dense * fast).sum(1) / (dense + fast).sum(1)
-            found = patients.mean("dice_with_dense", dice)
-            found |= patients.mean_share("findings_lost", (dense > fast).sum(1), dense.sum(1))
+            found = patients.mean("dice_with_dense", 2 * (dense * fast).sum(1) / (dense + fast).sum(1)) | found
             return found | patients.mean_share("findings_added", (fast > dense).sum(1), fast.sum(1))
         changed, classes = (dense != fast)[:, 0], dense.unique().tolist()
-        found = patients.mean_share("findings_lost", changed, torch.ones_like(changed))
         if 1 < len(classes) <= MOST_LISTED:
             decided = {str(label): dense[:, 0] == label for label in classes}
             found["by_class"] = {
@@ -93,7 +98,7 @@ def _class_masks(both: Array) -> dict[int, Array]:
         return {int(label): both[..., 0] == label for label in np.unique(both) if label}
     return {int(place) + 1: both[..., place] > 0 for place in np.flatnonzero(both.any((0, 1, 2)))}
 
-# %% ../../nbs/evidence/03_decisions.ipynb #3f9b8742
+# %% ../../nbs/evidence/03_decisions.ipynb #60370639
 ANY_CLASS = 0  # the label of the records in which every class counts as the lesion
 
 
@@ -127,6 +132,13 @@ class MapDecisions(Decisions):
             score = self.reading.lesion_score(logits)
             assert score is not None
             self.columns.add(score=score.flatten(2), truth=truth.lesion.flatten(1))
+
+    def findings(self) -> tuple[Tensor, Tensor]:
+        "For each image, how many of the dense model's findings are lost, and how many there are."
+        counts = torch.zeros(self.images, 2, dtype=torch.long)
+        for each in self.overlaps:
+            counts[each.image] += torch.tensor([each.lost, each.dense_findings])
+        return counts[:, 0], counts[:, 1]
 
     def _add_hits(self, label: int, both: Array, truth: Tensor) -> None:
         hit, lesions = hits(self.images, label, both[0], both[1], truth.numpy(force=True), self.least_lesion)
