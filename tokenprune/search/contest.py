@@ -4,11 +4,13 @@
 
 # %% auto #0
 __all__ = ['PLAIN', 'DEEP', 'SHALLOW', 'TWO_LOOKS', 'WIDEST_WINDOW', 'LEAST_OVER', 'AIM', 'MOST_OVER', 'TIMING_SHARE',
-           'MOST_ROUNDS', 'QUICK_TIMING', 'FULL_TIMING', 'WIDTH_STEP', 'MOST_RETIMINGS', 'TRIAL_SHARE', 'USEFUL_PIXELS',
-           'AMPLE_SIDE', 'designs_for', 'Stopwatch', 'sized', 'on_target', 'NoSpecialist', 'builder',
-           'require_held_back_findings', 'best_specialist']
+           'MOST_ROUNDS', 'QUICK_TIMING', 'FULL_TIMING', 'WIDTH_STEP', 'MOST_ENLARGEMENTS', 'TRIAL_SHARE',
+           'USEFUL_PIXELS', 'AMPLE_SIDE', 'LEAST_GAIN', 'designs_for', 'Stopwatch', 'sized', 'on_target',
+           'NoSpecialist', 'output_form', 'builder', 'require_held_back_findings', 'best_specialist',
+           'plain_specialist']
 
-# %% ../../nbs/search/07_contest.ipynb #7b15b32f
+# %% ../../nbs/search/07_contest.ipynb #e1fc6597
+import itertools
 import math
 from bisect import bisect_right
 from collections.abc import Callable
@@ -16,10 +18,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch import Tensor, nn
+
 from ..cnn.pretrained import FULL_DEPTH, pretrained_network
 from ..cnn.specialist import Form, Specialist
 from ..cnn.windows import find_windows
 from ..fit.calibration import Calibration
+from ..fit.head import FrozenHead
 from ..fit.objectives import SameMap
 from ..fit.training import Trainer, train_until
 from tokenprune.levers.specialist import (
@@ -99,8 +104,8 @@ def sized(design: Design, seconds: float, time: Callable[[Design], float], longe
     wider = [replace(sides[fitting - 1], width=design.width + step * WIDTH_STEP) for step in steps]
     return [sides[fitting - 1], *wider][bisect_right(wider, seconds, key=time)]
 
-# %% ../../nbs/search/07_contest.ipynb #7ba0b00e
-MOST_RETIMINGS = 4
+# %% ../../nbs/search/07_contest.ipynb #c8eafc55
+MOST_ENLARGEMENTS = 3  # it shrinks as often as it has to
 
 
 def _resize(model: Specialist, factor: float) -> bool:
@@ -115,7 +120,7 @@ def _resize(model: Specialist, factor: float) -> bool:
     most = max(math.prod(before), math.prod(model.form.image[1:]))
     options = [size for size in options if min(size) >= LEAST_SIDE and math.prod(size) <= most]
     if factor < 1:  # too slow, so it must shrink
-        options = [size for size in options if math.prod(size) < math.prod(before)] or options
+        options = [size for size in options if math.prod(size) < math.prod(before)] or [before]
     look.size = min(options, key=lambda size: abs(math.prod(size) - wanted))
     return look.size != before
 
@@ -124,15 +129,15 @@ def on_target(model: Specialist, watch: Stopwatch) -> float:
     "Resize `model` in place, and return its measured speed-up."
     watch.time_dense()
     target, measured = watch.job.target, watch.speedup(model)
-    for done in range(MOST_RETIMINGS):
+    for done in itertools.count():
         is_slow = measured < LEAST_OVER * target
-        is_needlessly_fast = measured > MOST_OVER * target and done < MOST_RETIMINGS - 1
+        is_needlessly_fast = measured > MOST_OVER * target and done < MOST_ENLARGEMENTS
         if not (is_slow or is_needlessly_fast) or not _resize(model, measured / (AIM * target)):
             break
         measured = watch.speedup(model)
     return measured
 
-# %% ../../nbs/search/07_contest.ipynb #d5721a3c
+# %% ../../nbs/search/07_contest.ipynb #29317066
 TRIAL_SHARE = 0.06  # of the budget, for each design
 USEFUL_PIXELS = 72**2  # a design that cannot afford so many, times its looks, is not worth a trial
 AMPLE_SIDE = 256  # in pixels
@@ -142,13 +147,10 @@ class NoSpecialist(Exception):
     "Says why there cannot be one."
 
 
-def _form(job: Job) -> Form:
-    x, head = job.timed_batch[:1], job.request.head
-    with evaluating(job.model):
-        form = None if head is None else form_of(caller(job.model, x.clone())(), head, x)
-    if form is None:
-        raise NoSpecialist("a specialist cannot return this model's kind of output, but only one tensor of answers")
-    return form
+def output_form(model: nn.Module, head: FrozenHead | None, x: Tensor) -> Form | None:
+    "The form of what `model` returns for images like `x`, if that is just the answer of its `head`."
+    with evaluating(model):
+        return None if head is None else form_of(caller(model, x[:1].clone())(), head, x)
 
 
 def _row(design: Design, model: Specialist) -> dict[str, Any]:
@@ -156,10 +158,11 @@ def _row(design: Design, model: Specialist) -> dict[str, Any]:
     row = {"specialist": True, "looks": sizes, "blocks": sum(design.depth), "width": round(design.width, 2)}
     return row | {"parameters": count_parameters(model)}
 
-# %% ../../nbs/search/07_contest.ipynb #48178f9d
+# %% ../../nbs/search/07_contest.ipynb #0a1d8d66
 def builder(job: Job) -> Callable[[Design], Specialist]:
     "What makes an untrained specialist of a design, for this `job`."
-    form = _form(job)
+    if (form := output_form(job.model, job.request.head, job.timed_batch)) is None:
+        raise NoSpecialist("a specialist cannot return this model's kind of output, but only one tensor of answers")
     try:
         return partial(Design.build, form=form, source=pretrained_network(form.image[0]))
     except OSError as error:
@@ -209,3 +212,17 @@ def best_specialist(job: Job) -> Candidate:
     if (measured := on_target(model, watch)) < SLACK * job.target:
         raise NoSpecialist(f"the specialist reaches {measured:.2f}")
     return Candidate(model, row | _row(design, model) | {"speedup": measured})
+
+# %% ../../nbs/search/07_contest.ipynb #b0f56fc6
+LEAST_GAIN = 2  # a speed-up
+
+
+def plain_specialist(job: Job) -> Candidate:
+    "Untrained."
+    watch = Stopwatch(job, builder(job))
+    least = replace(PLAIN, side=min(watch.longest, math.isqrt(USEFUL_PIXELS)))
+    design = max(least, watch.largest(PLAIN) or least, key=lambda each: each.side)
+    model = set_scales(watch.build(design), job.fitted)
+    if (measured := watch.speedup(model)) < LEAST_GAIN:
+        raise NoSpecialist(f"it would be only {measured:.2f}× faster")
+    return Candidate(model, _row(design, model) | {"speedup": measured})
