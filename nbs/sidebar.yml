@@ -6,7 +6,7 @@ website:
         contents: [howto/01_your_model.ipynb, howto/02_your_scans.ipynb, howto/03_deployment.ipynb]
       - section: Worked runs
         contents:
-          [runs/00_method.ipynb, runs/07_specialists.ipynb, runs/04_segmenters.ipynb, runs/08_histology.ipynb,
+          [runs/00_method.ipynb, runs/09_promise.ipynb, runs/07_specialists.ipynb, runs/04_segmenters.ipynb, runs/08_histology.ipynb,
            runs/01_solvers.ipynb, runs/02_lesions.ipynb,
            runs/03_photographs.ipynb, runs/05_speed.ipynb, runs/06_gpu.ipynb]
       - section: 1. Theory
@@ -19,7 +19,7 @@ website:
            data/05_dicom.ipynb, data/06_volumes.ipynb, data/07_scans.ipynb, data/08_alignment.ipynb,
            data/09_label_maps.ipynb, data/10_masks.ipynb, data/11_tables.ipynb, data/12_collection.ipynb,
            data/13_pairing.ipynb, data/14_patients.ipynb, data/15_preprocess.ipynb, data/16_tensors.ipynb,
-           data/17_batches.ipynb, data/18_sampling.ipynb]
+           data/17_batches.ipynb, data/18_sampling.ipynb, data/19_cohort.ipynb]
       - section: 3. The transformer
         contents:
           [vit/01_layers.ipynb, vit/02_translate.ipynb, vit/03_surgery.ipynb, vit/04_backbones.ipynb,
@@ -45,13 +45,17 @@ website:
         contents:
           [evidence/01_metrics.ipynb, evidence/02_findings.ipynb, evidence/03_decisions.ipynb,
            evidence/04_tally.ipynb]
-      - section: 8. A speed target
+      - section: 8. A promise
+        contents:
+          [cascade/01_doubt.ipynb, cascade/02_familiarity.ipynb, cascade/03_model.ipynb, cascade/04_price.ipynb,
+           cascade/05_saving.ipynb]
+      - section: 9. One call
         contents:
           [search/01_timing.ipynb, search/02_plans.ipynb, search/03_costs.ipynb, search/04_trials.ipynb,
            search/05_job.ipynb, search/06_pruning.ipynb, search/07_contest.ipynb, search/08_finishing.ipynb,
-           search/11_compression.ipynb,
+           search/09_stages.ipynb, search/10_promise.ipynb, search/11_compression.ipynb,
            search/12_distillation.ipynb]
-      - section: 9. Tools
+      - section: 10. Tools
         contents:
           [tools/01_checkpoint.ipynb, tools/02_evaluation.ipynb, tools/03_plots.ipynb,
            tools/04_shards.ipynb, tools/05_embedding.ipynb, tools/06_cli.ipynb]

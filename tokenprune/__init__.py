@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/80_reference.ipynb #3db63af7
+# %% ../nbs/80_reference.ipynb #440d5015
 from importlib import import_module
 from typing import Any
 
@@ -22,6 +22,7 @@ _PUBLIC = {
     "data.masks": "read_mask",
     "data.preprocess": "Preprocess",
     "cnn.specialist": "Specialist",
+    "cascade.model": "Cascade",
     "vit.model": "PrunedViT",
     "vit.prunable": "prunable",
     "levers.tokens": "prune_tokens",

@@ -7,10 +7,11 @@ __all__ = ['HELD_BACK', 'TOKENS_AT_ONCE', 'MAX_IMAGES', 'MAX_VALUES', 'LEAST_IMA
            'last_patients', 'first_held', 'gather', 'Calibration', 'block_at', 'calibrate', 'calibration_from',
            'reader', 'check_size', 'check_alike', 'Request', 'teacher_for', 'open_request', 'fit_notes', 'deliver']
 
-# %% ../../nbs/fit/06_calibration.ipynb #66d6cf91
+# %% ../../nbs/fit/06_calibration.ipynb #382163c9
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -264,7 +265,7 @@ def check_alike(dense: Prunable, pruned: Prunable, x: Tensor) -> None:
             f"model and fast must match in tokens, width, blocks read, device and dtype, got {found[0]} and {found[1]}"
         )
 
-# %% ../../nbs/fit/06_calibration.ipynb #cdcec48c
+# %% ../../nbs/fit/06_calibration.ipynb #775d773b
 MAX_IMAGES, MAX_VALUES, LEAST_IMAGES = 256, 2**27, 8
 
 
@@ -276,7 +277,7 @@ class Request:
     x: Tensor
     head: FrozenHead | None
     patients: Tensor
-    every_image: Iterable[tuple[Tensor, Hashable]] = ()  # all that were given, with their patients; read on demand
+    every_image: Callable[[], Iterable[tuple[Tensor, Hashable]]] = tuple  # reads all that were given, with patients
     names: Mapping[int, Hashable] = field(default_factory=dict)  # what those call each of `patients`
 
     def calibrate(self, block: int | None = None) -> Calibration:
@@ -298,7 +299,7 @@ def teacher_for(model: nn.Module, images: Images, reading_like: Prunable | None 
         shape, images = peek_shape(images)
     return working_copy(model, shape), images
 
-# %% ../../nbs/fit/06_calibration.ipynb #1acc1f7e
+# %% ../../nbs/fit/06_calibration.ipynb #49f6543d
 def open_request(
     model: nn.Module,
     images: Images,
@@ -323,7 +324,7 @@ def open_request(
     order, patients = shuffle_patients([names[row] for row in rows])
     rows = rows[order]
     named = {int(patient): names[row] for patient, row in zip(patients, rows, strict=True)}
-    return Request(teacher, x[rows], frozen, patients, every_image(images, preprocess, groups), named)
+    return Request(teacher, x[rows], frozen, patients, partial(every_image, images, preprocess, groups), named)
 
 # %% ../../nbs/fit/06_calibration.ipynb #52d93202
 def fit_notes(notes: Mapping[str, Any], calibration: Calibration, fitted: bool = True) -> dict[str, Any]:

@@ -72,7 +72,7 @@ class Pool:
         "The columns of `count` random items."
         return [torch.stack(column) for column in zip(*self.pick(count), strict=True)]
 
-# %% ../../nbs/fit/15_training.ipynb #085dac03
+# %% ../../nbs/fit/15_training.ipynb #acfd0b64
 MOST_REMEMBERED = 50_000
 
 
@@ -102,7 +102,7 @@ def intake_for(request: Request, share: float) -> Intake:
     "The images that are not in the sample of `request`, of which this `share` of the patients is held back."
     first = first_held(request.patients, share)
     held = set(request.patients[first:].tolist()) - set(request.patients[:first].tolist())
-    return Intake(request.every_image, image_digests(request.x), [request.names.get(patient) for patient in held])
+    return Intake(request.every_image(), image_digests(request.x), [request.names.get(patient) for patient in held])
 
 # %% ../../nbs/fit/15_training.ipynb #39d84e83
 WARM_UP, STEPS_AN_INTAKE = 20, 4  # in steps
