@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['evaluate']
 
-# %% ../../nbs/tools/02_evaluation.ipynb #1a8cc5eb
+# %% ../../nbs/tools/02_evaluation.ipynb #74c304b8
 import os
 from collections.abc import Hashable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from ..cascade.model import Cascade, Route
 from ..checks import check_number
-from ..cnn.specialist import Specialist
+from ..cnn.specialist import StandIn
 from ..data.batches import Batch, Images, Masks, as_collection, batches, find_masks, table_labels
 from ..data.collection import Collection
 from ..data.masks import MaskLabels, check_mask_labels
@@ -26,7 +28,7 @@ from ..evidence.tally import Report, Tally
 from ..fit.calibration import check_alike, fitting, reader
 from ..fit.head import FrozenHead, Head, find_head
 from ..fit.screening import image_digests
-from ..search.timing import count_flops, hardware, race, ratio
+from ..search.timing import count_flops, hardware, race, ratio, timed
 from ..vit.model import caller
 from ..vit.pipeline import slots_in
 from ..vit.prunable import as_prunable, is_pipeline, require_vit
@@ -64,7 +66,7 @@ class _TwoViTs:
             outputs = self.head.output(dense, x), self.fast_head.output(features, x)
             tally.add_outputs(*outputs, batch, self.fast_head.layout)
 
-# %% ../../nbs/tools/02_evaluation.ipynb #7faa2e9c
+# %% ../../nbs/tools/02_evaluation.ipynb #9710a6a1
 class _TwoPipelines:
     def __init__(self, model: nn.Module, fast: nn.Module) -> None:
         if is_pipeline(model):
@@ -72,7 +74,7 @@ class _TwoPipelines:
         if not isinstance(fast, nn.Module):
             raise TypeError(f"fast must be a torch module, got {type(fast).__name__}")
         self.model, self.fast = model, fast
-        self.pruned = fast if isinstance(fast, Specialist) else as_prunable(fast) if slots_in(fast) else None
+        self.pruned = fast if isinstance(fast, StandIn) else as_prunable(fast) if slots_in(fast) else None
 
     def preprocess(self, images: Images) -> Preprocess | None:
         if not isinstance(images, Collection):
@@ -93,6 +95,41 @@ class _TwoPipelines:
             tally.add_tensors(tensors_in(dense), tensors_in(fast))
         else:
             tally.add_outputs(self.head.finish(dense), self.head.finish(fast), batch)
+
+# %% ../../nbs/tools/02_evaluation.ipynb #2339ff8f
+class _BesideCascade(_TwoPipelines):
+    fast: Cascade
+
+    def __init__(self, model: nn.Module, fast: Cascade) -> None:
+        super().__init__(model, fast)
+        self.routes, self.dense_seconds, self.seconds = list[Route](), 0.0, 0.0
+
+    def compare(self, batch: Batch, tally: Tally) -> None:
+        x = self.dense.cast(batch.x)
+        if self.head is None:
+            raise ValueError("a cascade has no features to compare; leave out task='features'")
+        if not self.routes:  # to warm up
+            race([caller(each, x.clone()) for each in (self.model, *self.fast.stages)], x.device, 0, 0)
+        dense, dense_seconds = timed(caller(self.model, x.clone()), x.device)
+        (fast, routes), seconds = timed(partial(self.fast.run, x), x.device)
+        self.routes += routes
+        self.dense_seconds, self.seconds = self.dense_seconds + dense_seconds, self.seconds + seconds
+        tally.add_outputs(self.head.finish(dense), self.head.finish(fast), batch)
+
+    def speed(self, x: Tensor) -> tuple[float, float]:
+        "The speed-up, and the mean FLOPs of an image."
+        flops = [count_flops(caller(stage, x.clone())) / len(x) for stage in self.fast.stages]
+        visits = [sum(name in route.stages for route in self.routes) for name in self.fast.names]
+        total = sum(count * each for count, each in zip(visits, flops, strict=True))
+        return self.dense_seconds / self.seconds, total / len(self.routes)
+
+    def where_they_went(self) -> dict[str, Any]:
+        ends = [route.stages[-1] for route in self.routes]
+        unfamiliar = [{"image": row, "why": route.why} for row, route in enumerate(self.routes) if route.unfamiliar]
+        found: dict[str, Any] = {"answered_by": {name: ends.count(name) / len(ends) for name in self.fast.names}}
+        found |= {"unfamiliar": len(unfamiliar) / len(ends), "unfamiliar_images": unfamiliar}
+        tolerance = self.fast.tolerance
+        return found if tolerance is None else found | {"tolerance_promised": tolerance}
 
 # %% ../../nbs/tools/02_evaluation.ipynb #3faf0abe
 def _patients(collection: Collection | None, groups: Any, masks: Masks | None, count: int) -> Sequence[Hashable]:
@@ -120,16 +157,20 @@ def _checked_groups(images: Images, groups: Groups | None) -> Any:
         _patients(None, groups, None, len(images))
     return groups
 
-# %% ../../nbs/tools/02_evaluation.ipynb #e4bebe8d
-def _speed(model: nn.Module, fast: nn.Module, x: Tensor) -> dict[str, Any]:
+# %% ../../nbs/tools/02_evaluation.ipynb #063c4b37
+def _speed(model: nn.Module, fast: nn.Module, pair: object, x: Tensor) -> dict[str, Any]:
     calls = [caller(model, x), caller(fast, x)]
-    dense_flops, flops = (count_flops(call) / len(x) / 1e9 for call in calls)
-    found = {"speedup": ratio(race(calls, x.device)), "flop_ratio": dense_flops / max(flops, 1e-12)}
+    if isinstance(pair, _BesideCascade):
+        speedup, flops = pair.speed(x)
+    else:
+        speedup, flops = ratio(race(calls, x.device)), count_flops(calls[1]) / len(x)
+    dense_flops, flops = count_flops(calls[0]) / len(x) / 1e9, flops / 1e9
+    found = {"speedup": speedup, "flop_ratio": dense_flops / max(flops, 1e-12)}
     found |= {"dense_gflops": dense_flops, "gflops": flops}
     return found | {"dense_parameters": count_parameters(model), "parameters": count_parameters(fast)}
 
 
-def _caveats(pruned: Prunable | Specialist, repeated: int, count: int, x: Tensor) -> dict[str, Any]:
+def _caveats(pruned: Prunable | StandIn, repeated: int, count: int, x: Tensor) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if repeated:
         found["calibration_images"] = repeated
@@ -140,7 +181,7 @@ def _caveats(pruned: Prunable | Specialist, repeated: int, count: int, x: Tensor
         found["recall_promised"] = promise
     return found
 
-# %% ../../nbs/tools/02_evaluation.ipynb #7f6b8cd5
+# %% ../../nbs/tools/02_evaluation.ipynb #b47b21e8
 def _classifies(head: FrozenHead | None) -> bool:
     return head is not None and head.layout.axes == "image" and head.task in (None, "binary", "multiclass")
 
@@ -162,8 +203,9 @@ def evaluate(
 ) -> Report:
     "Speed, size and fidelity of `fast` beside `model`, in one pass over `images`."
     check_number("positive", positive, 0, 1)
-    are_called = is_pipeline(model) or isinstance(fast, Specialist)
-    pair = _TwoPipelines(model, fast) if are_called else _TwoViTs(model, fast)
+    are_called = is_pipeline(model) or isinstance(fast, StandIn)
+    kind: Any = _BesideCascade if isinstance(fast, Cascade) else _TwoPipelines if are_called else _TwoViTs
+    pair: _TwoPipelines | _TwoViTs = kind(model, fast)
     with fitting(), evaluating(model, fast):
         collection, mask_labels = as_collection(images), check_mask_labels(mask_labels)
         images = collection or images
@@ -184,13 +226,15 @@ def evaluate(
         if labels is not None and not _classifies(frozen):
             raise ValueError("labels need a classifier, or a head= that returns (images, classes) and picks one class")
         tally, count, repeated = Tally(pair.dense, frozen, positive, mask_labels), 0, 0
-        seen = set(pair.pruned.notes.get("seen", []) if pair.pruned else [])
+        notes = pair.pruned.notes if pair.pruned else {}
+        seen = {*notes.get("seen", []), *notes.get("set_aside", [])}
         for batch in tqdm(chain([first], stream), "evaluate", unit=" batches", disable=not progress):
             pair.compare(batch, tally)
             count += len(batch.x)
             repeated += sum(digest in seen for digest in image_digests(batch.x)) if seen else 0
         x, figures = pair.dense.cast(first.x), tally.result(_patients(collection, groups, masks, count))
-        report = Report(_speed(model, fast, x) | figures)
+        report = Report(_speed(model, fast, pair, x) | figures)
+    report |= pair.where_they_went() if isinstance(pair, _BesideCascade) else {}
     if frozen is None and masks is not None and is_pipeline(model):
         report["note"] = (
             "the output was taken for features, so there is no Dice; pick a segmenter's with head= or task="
