@@ -5,14 +5,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import core, lesions, photos, pipelines, specialists, speed, throughput, tiles
+from benchmarks import core, lesions, photos, pipelines, promise, specialists, speed, throughput, tiles
 from benchmarks.results import FOLDER, Results
 
 SUITES = {
     suite.__name__: suite
     for suite in (
         *(pipelines.pipelines, pipelines.pipeline_rivals, pipelines.backbones),
-        *(specialists.specialists, specialists.larger_vit, tiles.tiles),
+        *(specialists.specialists, specialists.larger_vit, tiles.tiles, promise.promise),
         *(core.core, lesions.lesions, lesions.recall, photos.photos, photos.heads),
         *(speed.speed, throughput.throughput, throughput.commands),
     )

@@ -43,7 +43,7 @@ class Case:
         torch.manual_seed(0)
         self.model = Segmenter(1 if classes == 1 else classes + 1, reads, 518 if name in IDRID_FOLDS else 224, vit)
         parts = splits(root, name, tp.prunable(self.model.vit).preprocess)
-        self.images, self.test = parts["calibration"], parts["test"]
+        self.images, self.validation, self.test = parts["calibration"], parts.get("validation"), parts["test"]
         self.name, self.folder = name, CACHE / f"{name}-{len(reads)}{'' if vit == DINOV2 else '-larger'}"
         if not (weights := self.folder.with_suffix(".safetensors")).exists():
             train(self.model, parts["decoder"])

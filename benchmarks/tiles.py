@@ -1,7 +1,7 @@
 """Histology tiles (IDC): a classifier that `compress` is given, and the same one as a probe that it never saw."""
 
 import time
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from benchmarks.datasets import image_files
 from benchmarks.results import Results
 from benchmarks.segmenter import DINOV2
 from tokenprune.data.batches import Batch, batches
+from tokenprune.data.cohort import Chunk
 from tokenprune.evidence.tally import Tally
 from tokenprune.fit.head import find_head
 from tokenprune.kernels import quick_products
@@ -44,8 +45,16 @@ class Tiles:
         self.probe = self._fit_probe()
         self.classifier = nn.Sequential(self.vit, self.probe).eval()
         self.test = self._read("test")
-        with quick_products():
-            self.dense = [self.classifier(batch.x) for batch in self.test]
+
+    @cached_property
+    @quick_products()
+    def dense(self) -> list[Tensor]:
+        return [self.classifier(batch.x) for batch in self.test]
+
+    def chunk(self, split: str) -> Chunk:
+        """All the tiles of a split, and a number for the patient of each."""
+        numbers = [int(_patient(file)) for file in self.files[split]]
+        return Chunk(torch.cat([batch.x for batch in self._read(split)]), torch.tensor(numbers))
 
     def _read(self, split: str) -> list[Batch]:
         files = self.files[split]
