@@ -1,4 +1,4 @@
-"""The device checks, where there is a GPU. CI runs them on the CPU as part of `benchmarks.gpu`."""
+"""The device checks, where there is a GPU. `.ci/release` runs them on the CPU as part of `benchmarks.gpu`."""
 
 from functools import partial
 
