@@ -25,7 +25,7 @@ from tokenprune.vit.prunable import as_prunable
 
 SPLITS = 200
 TOLERANCE, CLASSIFIER_TOLERANCE = 0.05, 0.02
-WIDER_TOLERANCE = 0.15  # BONBID has too few patients with findings for less
+WIDER = {"tolerance": 0.15, "minutes": 6}  # BONBID has too few patients with findings for less
 FEW_PATIENTS = ("emidec", "bonbid")  # these also calibrate on their validation split
 
 
@@ -122,10 +122,11 @@ def _through_a_volume(records: Records, pricing: Pricing) -> dict[str, Any]:
     return {"volume": {"findings": own.findings[:, 0].tolist(), "asked": asked, "work": work, "price": pricing.price}}
 
 
-def _row(problem: Problem, tolerance: float, folder: Path) -> dict[str, Any]:
+def _row(problem: Problem, folder: Path, tolerance: float, minutes: float | None = None) -> dict[str, Any]:
     (x, patients), test, start = problem.calibration, problem.test, time.perf_counter()
+    options = {"task": problem.task, "groups": patients, "progress": False}
     try:
-        fast = tp.compress(problem.model, x, tolerance=tolerance, task=problem.task, groups=patients, progress=False)
+        fast = tp.compress(problem.model, x, tolerance=tolerance, minutes=minutes, **options)
     except ValueError as error:
         if "needs at least" not in str(error):
             raise
@@ -179,13 +180,13 @@ def _long_volume(root: Path) -> dict[str, Any]:
 
 
 def promise_rows(root: Path) -> dict[str, Callable[[], dict[str, Any]]]:
-    def segmenter(name: str, tolerance: float) -> dict[str, Any]:
-        return _row(_segmenter(root, name), tolerance, CACHE / f"{name}-within")
+    def segmenter(name: str, tolerance: float, minutes: float | None = None) -> dict[str, Any]:
+        return _row(_segmenter(root, name), CACHE / f"{name}-within", tolerance, minutes)
 
     rows = {name: partial(segmenter, name, TOLERANCE) for name in ("brisc", "emidec", "busi", "bonbid")}
     return rows | {
-        "idc": lambda: _row(_classifier(root), CLASSIFIER_TOLERANCE, CACHE / "idc-within"),
-        "bonbid, wider": partial(segmenter, "bonbid", WIDER_TOLERANCE),
+        "idc": lambda: _row(_classifier(root), CACHE / "idc-within", CLASSIFIER_TOLERANCE),
+        "bonbid, wider": partial(segmenter, "bonbid", **WIDER),
         "unfamiliar": partial(_unfamiliar, root),
         "long volume": partial(_long_volume, root),
     }

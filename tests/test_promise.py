@@ -134,8 +134,9 @@ def test_a_cascade_from_the_fit_to_its_checkpoint(small_specialist, monkeypatch,
     assert report["unfamiliar_images"][-1]["image"] == 25
     assert report["flop_ratio"] == pytest.approx(len(x) / sum(route.work for route in fast.route(x)), rel=0.05)
 
+    whole = fast(x)
     monkeypatch.setattr("tokenprune.cascade.model.PIXELS_AT_ONCE", 7 * 64**2)
-    assert fast.route(x) == again.route(x) and fast(x[:0]).shape == (0, 1, 64, 64)
+    assert torch.allclose(fast(x), whole, atol=1e-2) and fast(x[:0]).shape == (0, 1, 64, 64)
     check_routes(model, fast)
     assert fast.tolerance is None and again.tolerance == 0.1  # the first has another price now
     assert "tolerance_promised" not in tp.evaluate(model.bfloat16(), again.bfloat16(), NEW[:2])

@@ -1,6 +1,8 @@
 """`compress(minutes=)`: the specialist, the time limit, resuming, and scans past the calibration set."""
 
 import json
+import math
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -341,3 +343,12 @@ def test_enlarging_by_products_is_bilinear_interpolation(rows, columns, height, 
     maps = torch.randn(1, 2, rows, columns, generator=torch.Generator().manual_seed(0))
     expected = F.interpolate(maps, (height, width), mode="bilinear")
     assert torch.allclose(enlarged(maps, (height, width)), expected, atol=1e-4)
+
+
+def test_a_specialist_that_is_far_too_slow_shrinks_until_it_meets_the_target():
+    look = SimpleNamespace(size=(512, 512))
+    model = SimpleNamespace(each_look=lambda: [look], form=SimpleNamespace(image=(3, 512, 512)))
+    watch = SimpleNamespace(
+        job=SimpleNamespace(target=50), time_dense=lambda: None, speedup=lambda _: 3e6 / math.prod(look.size)
+    )
+    assert 50 <= contest.on_target(model, watch) <= 55

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# %% ../../nbs/cascade/02_familiarity.ipynb #6a8ee65f
+# %% ../../nbs/cascade/02_familiarity.ipynb #5c8b18bf
 SAMPLED_SIDE, SAMPLED_ROWS, THUMBNAIL_SIDE = 32, 8, 4
 FAINT = 1e-2  # a spread of grey levels, added so that a blank scan is not divided by zero
 
@@ -35,14 +35,13 @@ def traits_of(x: Tensor, content: Tensor | None = None) -> dict[str, Tensor]:
     levels, tint = grey.flatten(1), (pixels - grey).flatten(2)
     spread, mean = torch.std_mean(levels, 1, correction=0, keepdim=True)
     above = [levels.maximum(mean + times * spread).mean(1, keepdim=True) for times in (-1, 0, 1)]
-    if content is None:
-        content = (F.adaptive_avg_pool2d(grey, THUMBNAIL_SIDE).flatten(1) - mean) / (spread + FAINT)
-    return {
+    traits = {
         "grey levels": torch.cat([mean, spread, levels.amin(1, keepdim=True), *above], dim=1),
-        "colour": torch.cat([tint.mean(2), tint.abs().mean(2)], dim=1),
+        "colour or brightness": torch.cat([tint.mean(2), tint.abs().mean(2)], dim=1),
         "texture": _texture(x, spread + FAINT),
-        "content": content.float(),
+        "layout": (F.adaptive_avg_pool2d(grey, THUMBNAIL_SIDE).flatten(1) - mean) / (spread + FAINT),
     }
+    return traits if content is None else traits | {"content": content.float()}
 
 # %% ../../nbs/cascade/02_familiarity.ipynb #9743bf22
 SHRINKAGE, LEAST_VARIANCE = 0.03, 1e-4
@@ -75,7 +74,7 @@ def fit_usual(values: Tensor, patients: Tensor) -> Usual:
     usual.axes.div_(ROOM * torch.cat(distances).quantile(USUAL_SHARE).clamp_min(1))
     return usual
 
-# %% ../../nbs/cascade/02_familiarity.ipynb #13ad7889
+# %% ../../nbs/cascade/02_familiarity.ipynb #5f555543
 class Familiarity(nn.ModuleDict):
     "What is `Usual` for each trait."
 
@@ -86,6 +85,6 @@ class Familiarity(nn.ModuleDict):
     def forward(self, traits: Mapping[str, Tensor]) -> list[list[str]]:
         "For each image, the traits in which it is unusual. A value that is not a number is unusual."
         if not len(self):
-            return [[] for _ in traits["content"]]
+            return [[] for _ in traits["layout"]]
         is_usual = torch.stack([usual(traits[name]) <= 1 for name, usual in self.items()], dim=1)
         return [[name for name, fits in zip(self, row, strict=True) if not fits] for row in is_usual.tolist()]

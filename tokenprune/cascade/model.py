@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PREVENTED_BY_A_VIT', 'SPECIALIST', 'PRUNED', 'DENSE', 'GPU_PIECES', 'Pricing', 'Route', 'Cascade']
 
-# %% ../../nbs/cascade/03_model.ipynb #9b077a2c
+# %% ../../nbs/cascade/03_model.ipynb #8faab7f8
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from .doubt import Margins, doubt_of
 from .familiarity import Familiarity, traits_of
 from ..checks import has_hooks
 from ..cnn.specialist import PIXELS_AT_ONCE, Form, Specialist, StandIn
+from ..fit.calibration import gather
 from ..fit.head import answer_in
 from ..storage import fingerprint
 from ..vit.model import caller
@@ -39,7 +40,7 @@ class Pricing(NamedTuple):
     def price(self) -> float:
         return 1 / self.threshold if self.threshold else math.inf
 
-# %% ../../nbs/cascade/03_model.ipynb #49661a5a
+# %% ../../nbs/cascade/03_model.ipynb #32cee2e1
 SPECIALIST, PRUNED, DENSE = "specialist", "pruned ViT", "dense"
 
 
@@ -53,12 +54,12 @@ class Route(NamedTuple):
     @property
     def why(self) -> str:
         if self.unfamiliar:
-            return f"unfamiliar in its {' and '.join(self.unfamiliar)}"
+            return f"unfamiliar in its {', and its '.join(self.unfamiliar)}"
         if len(self.stages) > 1:
             return f"the {self.stages[-2]} was in doubt"
         return "no cheaper model keeps the promise" if self.stages == (DENSE,) else "no doubt was worth more work"
 
-# %% ../../nbs/cascade/03_model.ipynb #e0948699
+# %% ../../nbs/cascade/03_model.ipynb #83784d3f
 GPU_PIECES = 16  # times as many images at once as on a CPU
 
 
@@ -117,13 +118,16 @@ class Cascade(StandIn):
         if torch.jit.is_tracing():  # type: ignore[attr-defined]
             raise RuntimeError("a cascade cannot be traced: the trace would send every image the way of the example")
         at_once = max(1, PIXELS_AT_ONCE // math.prod(self.checked(x).shape[2:])) * (1 if x.is_cpu else GPU_PIECES)
-        if 0 < len(x) <= at_once:
-            answers, routes = self._run_piece(x)
-            return self.form.holding(answers), routes
-        answers, routes = x.new_empty(len(x), *self.form.shape), []
-        for start in range(0, len(x), at_once):
-            answers[start : start + at_once], some = self._run_piece(x[start : start + at_once])
-            routes += some
+        if not len(x):
+            return self.form.holding(x.new_empty(0, *self.form.shape)), []
+        routes: list[Route] = []
+
+        def answer(piece: Tensor) -> Tensor:
+            answers, own = self._run_piece(piece)
+            routes.extend(own)
+            return answers
+
+        answers = answer(x) if len(x) <= at_once else gather(map(answer, x.split(at_once)), len(x))
         return self.form.holding(answers), routes
 
     def output(self, x: Tensor) -> Any:

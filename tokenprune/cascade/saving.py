@@ -5,20 +5,19 @@
 # %% auto #0
 __all__ = ['CASCADE', 'MOST_STAGES', 'Plan', 'Tensors', 'describe_cascade', 'build_cascade']
 
-# %% ../../nbs/cascade/05_saving.ipynb #b9455a36
+# %% ../../nbs/cascade/05_saving.ipynb #1cf0bfcd
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from .doubt import Margins
-from .familiarity import Familiarity, Usual, traits_of
+from .familiarity import Familiarity, Usual
 from .model import Cascade, Pricing
 from ..checks import check_count, check_number
 from ..cnn.specialist import form_in
-from ..vit.trunk import noise_images
 
-# %% ../../nbs/cascade/05_saving.ipynb #7c15a678
+# %% ../../nbs/cascade/05_saving.ipynb #5aaddadd
 CASCADE = "cascade"  # in place of a library's name
 MOST_STAGES = 3
 Plan = dict[str, Any]
@@ -35,10 +34,10 @@ def describe_cascade(
         plans.append(plan)
         tensors |= {f"{number}/{name}": tensor for name, tensor in own.items()}
     described: Plan = {"library": CASCADE, "stages": plans, "grid": model.margins.grid, "task": model.margins.task}
-    described |= {"pricing": model.pricing._asdict(), "tolerance": model.tolerance}
+    described |= {"pricing": model.pricing._asdict(), "traits": list(model.familiarity), "tolerance": model.tolerance}
     return described | model.facts(), tensors
 
-# %% ../../nbs/cascade/05_saving.ipynb #4a9875f5
+# %% ../../nbs/cascade/05_saving.ipynb #a76b1294
 def _part(tensors: Mapping[str, Tensor], name: object) -> Tensors:
     return {key.removeprefix(f"{name}/"): tensor for key, tensor in tensors.items() if key.startswith(f"{name}/")}
 
@@ -51,10 +50,9 @@ def build_cascade(plan: Plan, tensors: Tensors, build_stage: Callable[[Plan, Ten
         raise ValueError(f"its pricing is not for {count} stages")
     for number in (*pricing.costs, *pricing.rates, pricing.threshold):
         check_number("its pricing", number, 0)
-    traits = traits_of(noise_images((1, 8, 8))) if count > 1 else {}
-    familiarity = Familiarity({name: Usual(usual[f"{name}.centre"], usual[f"{name}.axes"]) for name in traits})
+    traits = {name: Usual(usual[f"{name}.centre"], usual[f"{name}.axes"]) for name in plan["traits"]}
     stages = [build_stage(each, _part(tensors, number)) for number, each in enumerate(plan["stages"])]
-    model = Cascade(form, stages, Margins(form, plan["grid"], plan["task"]), familiarity, pricing).knowing(plan)
+    model = Cascade(form, stages, Margins(form, plan["grid"], plan["task"]), Familiarity(traits), pricing).knowing(plan)
     if plan["tolerance"] is not None:
         model.make_promise(check_number("tolerance", plan["tolerance"], 0, 1))
     return model
