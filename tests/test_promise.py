@@ -203,3 +203,9 @@ def test_a_bad_call_is_refused_before_any_training(message, monkeypatch):
     monkeypatch.setattr(promise, "fit_stages", None)
     with pytest.raises(ValueError, match=message):
         tp.compress(tiny_segmenter(), **{"images": SCANS} | QUICK | REFUSED[message])
+
+
+def test_a_blank_slice_is_not_counted_as_one_that_the_fit_saw():
+    model, blank = tiny_segmenter(), torch.zeros_like(SCANS[:1])
+    fast = tp.prune_tokens(model, torch.cat([SCANS[:12], blank]), keep=0.5)
+    assert tp.evaluate(model, fast, torch.cat([NEW[:2], blank, SCANS[:1]]))["calibration_images"] == 1

@@ -512,6 +512,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'tokenprune/data/tensors.py'),
                                          'tokenprune.data.tensors.is_indexed': ( 'data/tensors.html#is_indexed',
                                                                                  'tokenprune/data/tensors.py'),
+                                         'tokenprune.data.tensors.not_blank': ('data/tensors.html#not_blank', 'tokenprune/data/tensors.py'),
                                          'tokenprune.data.tensors.peek_shape': ( 'data/tensors.html#peek_shape',
                                                                                  'tokenprune/data/tensors.py'),
                                          'tokenprune.data.tensors.shuffles': ('data/tensors.html#shuffles', 'tokenprune/data/tensors.py'),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AMPLE_IMAGES', 'Cohort', 'Chunk', 'Scans']
 
-# %% ../../nbs/data/19_cohort.ipynb #83066e99
+# %% ../../nbs/data/19_cohort.ipynb #6b3dc33a
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -19,7 +19,7 @@ from .collection import Collection
 from .patients import Groups, group_names, join, scan_groups
 from .preprocess import Preprocess
 from .scans import pixels_of
-from .tensors import is_indexed, shuffles, tensor_batches
+from .tensors import is_indexed, not_blank, shuffles, tensor_batches
 from ..storage import fingerprint
 
 # %% ../../nbs/data/19_cohort.ipynb #8fcc3334
@@ -57,7 +57,7 @@ def _owners(source: Any, channels: int, groups: Groups | None) -> list[Hashable]
         raise ValueError(f"groups must go one to an image, got {len(names)} groups for {count} images")
     return list(names)
 
-# %% ../../nbs/data/19_cohort.ipynb #4db6cd25
+# %% ../../nbs/data/19_cohort.ipynb #1d546644
 AMPLE_IMAGES = 4096
 
 
@@ -76,8 +76,7 @@ def _drawn(owners: list[Hashable], sizes: list[int], least: int) -> list[int]:
 
 
 def _digests(x: Tensor) -> list[tuple[str, Hashable]]:
-    varied = (x.amax((2, 3)) > x.amin((2, 3))).any(1)
-    return [("image", fingerprint([image.bfloat16()])) for image in x[varied]]
+    return [("image", fingerprint([image.bfloat16()])) for image in not_blank(x)]
 
 # %% ../../nbs/data/19_cohort.ipynb #9c15017e
 class Cohort:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['evaluate']
 
-# %% ../../nbs/tools/02_evaluation.ipynb #74c304b8
+# %% ../../nbs/tools/02_evaluation.ipynb #cd661368
 import os
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -23,7 +23,7 @@ from ..data.collection import Collection
 from ..data.masks import MaskLabels, check_mask_labels
 from ..data.patients import Groups, group_names, scan_groups
 from ..data.preprocess import Preprocess
-from ..data.tensors import shuffles
+from ..data.tensors import not_blank, shuffles
 from ..evidence.tally import Report, Tally
 from ..fit.calibration import check_alike, fitting, reader
 from ..fit.head import FrozenHead, Head, find_head
@@ -181,7 +181,7 @@ def _caveats(pruned: Prunable | StandIn, repeated: int, count: int, x: Tensor) -
         found["recall_promised"] = promise
     return found
 
-# %% ../../nbs/tools/02_evaluation.ipynb #b47b21e8
+# %% ../../nbs/tools/02_evaluation.ipynb #2947b8b2
 def _classifies(head: FrozenHead | None) -> bool:
     return head is not None and head.layout.axes == "image" and head.task in (None, "binary", "multiclass")
 
@@ -231,7 +231,7 @@ def evaluate(
         for batch in tqdm(chain([first], stream), "evaluate", unit=" batches", disable=not progress):
             pair.compare(batch, tally)
             count += len(batch.x)
-            repeated += sum(digest in seen for digest in image_digests(batch.x)) if seen else 0
+            repeated += sum(digest in seen for digest in image_digests(not_blank(batch.x))) if seen else 0
         x, figures = pair.dense.cast(first.x), tally.result(_patients(collection, groups, masks, count))
         report = Report(_speed(model, fast, pair, x) | figures)
     report |= pair.where_they_went() if isinstance(pair, _BesideCascade) else {}
