@@ -245,7 +245,7 @@ def test_an_unnamed_softmax_keeps_its_areas_although_those_of_sigmoids_cannot_be
     model = Around(softmax_logits)
     job = job_for(model, SCANS)
     fast = set_scales(contest.builder(job)(BARE), job.fitted)
-    fast.logits = skewed
+    fast.logits_and_features = lambda x: (skewed(x), None)
     fast.answer_mean.copy_(torch.tensor([0.5, 0, 0])[:, None, None])
     keep_operating_point(fast, job.fitted, job.held)
     ours, theirs = (each(SCANS).argmax(1).flatten().bincount() for each in (fast, model))
