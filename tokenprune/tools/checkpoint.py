@@ -105,12 +105,18 @@ def _commit(staging: Path, folder: Path) -> None:
     finally:
         _roll_back(folder)
 
-# %% ../../nbs/tools/01_checkpoint.ipynb #19eea2e9
+# %% ../../nbs/tools/01_checkpoint.ipynb #d300319d
+def _refuse_lost_hooks(model: Prunable | StandIn) -> None:
+    "A pipeline's host comes back with `into`, hooks and all. Any other hook would be lost."
+    apart = "host" if isinstance(model, Pipeline) else "stages"
+    refuse_hooks(model, [name for name, _ in model.named_children() if name != apart])
+    for stage in model.stages if isinstance(model, Cascade) else ():
+        _refuse_lost_hooks(_saved_form(stage))
+
+
 def _describe(given: nn.Module) -> tuple[Plan, Tensors]:
     "The blueprint and the tensors of a model of any kind."
     model = _saved_form(given)
-    users_code = ["host"] if isinstance(model, Pipeline) else ["stages"]  # it comes back with `into`, hooks and all
-    refuse_hooks(model, [name for name, _ in model.named_children() if name not in users_code])
     if isinstance(model, Cascade):
         return describe_cascade(model, _describe)
     tensors = {name: tensor.detach() for name, tensor in all_tensors(model).items()}
@@ -138,14 +144,14 @@ def _build(plan: Plan, tensors: Tensors, host: nn.Module | None) -> nn.Module:
             raise ValueError("with the same weights, it makes other tokens of an image")
     return model.for_user()
 
-# %% ../../nbs/tools/01_checkpoint.ipynb #c266ca15
+# %% ../../nbs/tools/01_checkpoint.ipynb #2cf1bc35
 def _rebuildable(model: Prunable | StandIn) -> tuple[Plan, Tensors]:
     "The blueprint as JSON would give it back, once it is seen to give the same model, and the tensors."
-    plan, tensors = _describe(model)
     last = _saved_form(model.stages[-1]) if isinstance(model, Cascade) else model
     x = noise_images(model.form.image if isinstance(model, StandIn) else model.input_shape)
     x = last.cast(x) if isinstance(last, Prunable) else x.to(next(last.parameters()))
     try:
+        plan, tensors = _describe(model)
         plan = json.loads(json.dumps(plan))
         again = _build(plan, tensors, last.host if isinstance(last, Pipeline) else None)
         pairs: list[Any] = [(model.for_user() if isinstance(model, Prunable) else model, again)]
@@ -171,6 +177,7 @@ def save(fast: nn.Module, folder: PathLike, *, report: Mapping[str, Any] | None 
     if not isinstance(report, Mapping | None):
         raise TypeError(f"report must come from evaluate, or be a dict, got {type(report).__name__}")
     folder, model = check_destination(folder), _saved_form(fast)
+    _refuse_lost_hooks(model)
     dense, pruned = model.dense["parameters"], count_parameters(model)
     summary = {"parameters": {"dense": dense, "pruned": pruned, "saved": dense - pruned}}
     summary |= {} if report is None else {"report": json.loads(json.dumps(dict(report), default=_plain))}
