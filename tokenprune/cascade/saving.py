@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['CASCADE', 'MOST_STAGES', 'Plan', 'Tensors', 'describe_cascade', 'build_cascade']
 
-# %% ../../nbs/cascade/05_saving.ipynb #1cf0bfcd
-from collections.abc import Callable, Mapping
+# %% ../../nbs/cascade/05_saving.ipynb #96611f78
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from .familiarity import Familiarity, Usual
 from .model import Cascade, Pricing
 from ..checks import check_count, check_number
 from ..cnn.specialist import form_in
+from ..storage import part_of
 
 # %% ../../nbs/cascade/05_saving.ipynb #5aaddadd
 CASCADE = "cascade"  # in place of a library's name
@@ -37,21 +38,17 @@ def describe_cascade(
     described |= {"pricing": model.pricing._asdict(), "traits": list(model.familiarity), "tolerance": model.tolerance}
     return described | model.facts(), tensors
 
-# %% ../../nbs/cascade/05_saving.ipynb #a76b1294
-def _part(tensors: Mapping[str, Tensor], name: object) -> Tensors:
-    return {key.removeprefix(f"{name}/"): tensor for key, tensor in tensors.items() if key.startswith(f"{name}/")}
-
-
+# %% ../../nbs/cascade/05_saving.ipynb #918d474b
 def build_cascade(plan: Plan, tensors: Tensors, build_stage: Callable[[Plan, Tensors], nn.Module]) -> Cascade:
     "The model that `describe_cascade` described."
     count = check_count("the number of stages", len(plan["stages"]), 1, MOST_STAGES)
-    form, pricing, usual = form_in(plan), Pricing(**plan["pricing"]), _part(tensors, "familiarity")
+    form, pricing, usual = form_in(plan), Pricing(**plan["pricing"]), part_of(tensors, "familiarity")
     if (len(pricing.costs), len(pricing.rates)) != (count, count - 1):
         raise ValueError(f"its pricing is not for {count} stages")
     for number in (*pricing.costs, *pricing.rates, pricing.threshold):
         check_number("its pricing", number, 0)
     traits = {name: Usual(usual[f"{name}.centre"], usual[f"{name}.axes"]) for name in plan["traits"]}
-    stages = [build_stage(each, _part(tensors, number)) for number, each in enumerate(plan["stages"])]
+    stages = [build_stage(each, part_of(tensors, str(number))) for number, each in enumerate(plan["stages"])]
     model = Cascade(form, stages, Margins(form, plan["grid"], plan["task"]), Familiarity(traits), pricing).knowing(plan)
     if plan["tolerance"] is not None:
         model.make_promise(check_number("tolerance", plan["tolerance"], 0, 1))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CALIBRATION_SHARE', 'FEWEST_IMAGES', 'Budget', 'seconds_an_image', 'affordable_images', 'identity_of', 'StateFile']
 
-# %% ../../nbs/fit/14_budget.ipynb #6770a812
+# %% ../../nbs/fit/14_budget.ipynb #45843091
 import json
 import math
 import time
@@ -23,7 +23,7 @@ from tqdm.auto import tqdm
 from ..checks import check_number
 from ..data.reading import PathLike
 from .calibration import TOKENS_AT_ONCE, Request
-from ..storage import fingerprint, write_tensors
+from ..storage import fingerprint, part_of, write_tensors
 
 # %% ../../nbs/fit/14_budget.ipynb #93ac1a01
 class Budget:
@@ -81,7 +81,7 @@ def affordable_images(pace: float, budget: Budget) -> int:
     "How many images to calibrate on, if the dense model takes `pace` seconds over each."
     return max(FEWEST_IMAGES, int(CALIBRATION_SHARE * budget.seconds / pace))
 
-# %% ../../nbs/fit/14_budget.ipynb #c67bb544
+# %% ../../nbs/fit/14_budget.ipynb #02c3a2c0
 def identity_of(request: Request, tensors: list[Tensor], settings: Any) -> str:
     "A digest of what a call was given, with any other `tensors` and `settings`."
     head, x = request.head, request.x[:1]
@@ -118,8 +118,7 @@ class StateFile:
 
     def part(self, name: str, device: torch.device) -> dict[str, Tensor]:
         "Copies of the tensors that were saved under `name`."
-        own = {key: tensor for key, tensor in self.tensors.items() if key.startswith(f"{name}/")}
-        return {key.removeprefix(f"{name}/"): tensor.to(device, copy=True) for key, tensor in own.items()}
+        return {key: tensor.to(device, copy=True) for key, tensor in part_of(self.tensors, name).items()}
 
     def write(self, about: Mapping[str, Any], parts: Mapping[str, Mapping[str, Tensor]]) -> None:
         if self.path is not None:
