@@ -19,7 +19,7 @@ from tokenprune.search.contest import PLAIN, Stopwatch, builder, on_target
 from tokenprune.search.finishing import settle
 from tokenprune.search.job import HELD_BACK, Job
 
-RATES, TUNING_SECONDS = (1e-3, 3e-3, 9e-3), 25  # for each rate; they do not count toward its minutes
+RATES, TUNING_SECONDS = (1e-3, 3e-3, 9e-3, 27e-3), 25  # for each rate; they do not count toward its minutes
 
 
 class MaskPupil(SpecialistPupil):

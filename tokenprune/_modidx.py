@@ -1337,6 +1337,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'tokenprune/search/job.py'),
                                        'tokenprune.search.job.Job.fitted': ('search/job.html#job.fitted', 'tokenprune/search/job.py'),
                                        'tokenprune.search.job.Job.held': ('search/job.html#job.held', 'tokenprune/search/job.py'),
+                                       'tokenprune.search.job.Job.is_beyond_pruning': ( 'search/job.html#job.is_beyond_pruning',
+                                                                                        'tokenprune/search/job.py'),
                                        'tokenprune.search.job.Job.lessons': ('search/job.html#job.lessons', 'tokenprune/search/job.py'),
                                        'tokenprune.search.job.Job.timed_batch': ( 'search/job.html#job.timed_batch',
                                                                                   'tokenprune/search/job.py')},

@@ -128,8 +128,8 @@ def form_in(facts: Mapping[str, Any]) -> Form:
         raise ValueError(f"unknown kind of output {form.container!r}")
     return form
 
-# %% ../../nbs/cnn/03_specialist.ipynb #3210fb31
-PIXELS_AT_ONCE = 16 * 224**2
+# %% ../../nbs/cnn/03_specialist.ipynb #68f9f606
+PIXELS_AT_ONCE = 8 * 224**2
 
 
 class Specialist(StandIn):

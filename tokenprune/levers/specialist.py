@@ -102,7 +102,7 @@ def overlap_loss(ours: Tensor, theirs: Tensor) -> Tensor:
     apart, marked = (ours - theirs).square().mean(1), (ours.square() + theirs.square()).mean(1)
     return (apart.mean(0) / (marked.mean(0) + BATCH_FLOOR)).mean() + (apart / (marked + IMAGE_FLOOR)).mean()
 
-# %% ../../nbs/levers/05_specialist.ipynb #8645856f
+# %% ../../nbs/levers/05_specialist.ipynb #a4329d80
 RATE, DECAY = 5e-3, 0.05
 PIXELS_A_STEP, CROP_SIDE = 16 * 144**2, 192
 LEAST_BATCH, MOST_BATCH = 2, 16
@@ -131,7 +131,7 @@ class SpecialistPupil(Pupil):
         self.lessons.scans.add(*self.lessons.labelled(x))
 
     def revisit(self) -> None:
-        if self.fresh_views:
+        if self.fresh_views and self.crop == 1:
             self.lessons.label_views()
 
     def result(self) -> Specialist:

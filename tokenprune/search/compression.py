@@ -31,7 +31,7 @@ from .promise import within_tolerance
 from .pruning import OutOfReach, best_pruned
 from ..vit.trunk import Prunable
 
-# %% ../../nbs/search/11_compression.ipynb #8265ba00
+# %% ../../nbs/search/11_compression.ipynb #d7eb69d0
 def _choose(job: Job, has_answer: bool, scans: Annotated | None, recall: float | None) -> list[Candidate]:
     "The winner, and then any model that it has to beat after its training."
     rival, why_none = None, ""
@@ -40,7 +40,7 @@ def _choose(job: Job, has_answer: bool, scans: Annotated | None, recall: float |
             rival = best_specialist(job)
         except NoSpecialist as reason:
             why_none = str(reason)
-    if rival and job.target > len(job.request.teacher.live_blocks()):
+    if rival and job.is_beyond_pruning:
         return [rival]
     try:
         found = best_pruned(job, scans, recall, rival)

@@ -196,16 +196,19 @@ def require_held_back_findings(job: Job) -> None:
                 "so it needs scans of more patients with findings"
             )
 
-# %% ../../nbs/search/07_contest.ipynb #18cf826d
+# %% ../../nbs/search/07_contest.ipynb #9e57ef4d
 def best_specialist(job: Job) -> Candidate:
     "The winner of the contest, partly trained."
     build, budget, entries = builder(job), job.budget, []
     require_held_back_findings(job)
     watch = Stopwatch(job, build)
-    for design in _entrants(watch):
+    designs = _entrants(watch)
+    has_rival = len(designs) > 1 or not job.is_beyond_pruning
+    for design in designs:
         model = set_scales(watch.build(design), job.fitted)
         trainer = Trainer(SpecialistPupil(model, job.lessons), job.intake, budget)
-        train_until(trainer, budget.spent + min(TRIAL_SHARE * budget.seconds, budget.left / 4))
+        trial = min(TRIAL_SHARE * budget.seconds, budget.left / 4) if has_rival else 0
+        train_until(trainer, budget.spent + trial)
         job.tried.append(_row(design, model) | {"steps": trainer.steps, "held_back_error": trainer.error(job.held)})
         entries.append((job.tried[-1], design, model))
     row, design, model = min(entries, key=lambda entry: entry[0]["held_back_error"])

@@ -35,7 +35,7 @@ class Candidate(NamedTuple):
     def speedup(self) -> float:
         return self.row["speedup"]
 
-# %% ../../nbs/search/05_job.ipynb #884411da
+# %% ../../nbs/search/05_job.ipynb #39c3c004
 HELD_BACK = 1 / 5  # of the patients
 
 
@@ -65,6 +65,11 @@ class Job:
     @cached_property
     def lessons(self) -> Lessons:
         return Lessons(self.fitted)
+
+    @property
+    def is_beyond_pruning(self) -> bool:
+        "Whether the target would leave a pruned ViT less than one whole block."
+        return self.target > len(self.request.teacher.live_blocks())
 
     @property
     def timed_batch(self) -> Tensor:
