@@ -17,7 +17,7 @@ from ..cnn.specialist import Form
 from ..fit.head import Layout
 from ..fit.readings import Multiclass, reading_for
 
-# %% ../../nbs/cascade/01_doubt.ipynb #d08fb7d9
+# %% ../../nbs/cascade/01_doubt.ipynb #0035d2c9
 POINTS_A_PATCH, CELLS_A_PATCH = 4, 2
 WON = 1.0
 
@@ -39,7 +39,7 @@ class Margins:
     def _under(self, reading: Multiclass, output: Tensor) -> Tensor:
         logits = reading.logits(output).permute(3, 0, 2, 1).contiguous()  # (classes, images, decisions, points)
         best, winner = logits.max(0, keepdim=True)
-        margins = (logits - best).scatter_(0, winner, WON)
+        margins = (logits - best).scatter_(0, winner, WON + 0 * best)  # it stays NaN if the output is
         has_background = self.is_map or logits.shape[2] > 1  # then class 0 is no finding
         return margins[int(has_background) :].movedim(0, 1).flatten(1, 2)
 
