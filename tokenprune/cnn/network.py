@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-# %% ../../nbs/cnn/01_network.ipynb #727cba27
+# %% ../../nbs/cnn/01_network.ipynb #75f64feb
 def convolved(conv: nn.Module, x: Tensor) -> Tensor:
     assert isinstance(conv, nn.Conv2d)
-    if conv.kernel_size != (1, 1):
+    if conv.kernel_size != (1, 1) or torch.compiler.is_exporting():
         return conv(x)
     return F.linear(x.permute(0, 2, 3, 1), conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# %% ../../nbs/cnn/02_windows.ipynb #5f55f6f0
+# %% ../../nbs/cnn/02_windows.ipynb #b7e679e2
 OF_INTEREST = 0.3  # a probability
 MARGIN, LEAST_REACH = 1.2, 0.15  # a factor, and what is added to every window's reach
 
@@ -48,7 +48,7 @@ def find_windows(interest: Tensor) -> Windows:
         starts.append(torch.where(lines, positions, 1).amin(1) - half_cell)
         ends.append(torch.where(lines, positions, -1).amax(1) + half_cell)
     start, end = torch.stack(starts, dim=1), torch.stack(ends, dim=1)
-    reach = (MARGIN * (end - start).amax(1, keepdim=True) / 2 + LEAST_REACH).clamp(LEAST_REACH, 1)
+    reach = (MARGIN * (end - start).amax(1, keepdim=True) / 2 + LEAST_REACH).clamp(LEAST_REACH, 1.0)
     return Windows(((start + end) / 2).clamp(reach - 1, 1 - reach), reach)
 
 # %% ../../nbs/cnn/02_windows.ipynb #886bb5f3

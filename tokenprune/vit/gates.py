@@ -25,7 +25,7 @@ class Cut(NamedTuple):
     left: Tensor  # what is known of the dropped patches: their features, and what a scout saw around them
     score: Tensor
 
-# %% ../../nbs/vit/09_gates.ipynb #0cd3b092
+# %% ../../nbs/vit/09_gates.ipynb #7bdce3c6
 class Gate(nn.Module):
     "Passes on the prefix tokens, and the patches that `selector` chooses by the scores of `scorer`."
 
@@ -36,8 +36,8 @@ class Gate(nn.Module):
     def _rate(self, stream: Stream, prefix: int, grid: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor | None]:
         "Each patch's score, a value to sort it by, and what a scout saw around it."
         if not isinstance(self.scorer, Scout):
-            score = self.scorer(stream, prefix, grid).float().nan_to_num(0.0)
-            return score, score, None
+            score = self.scorer(stream, prefix, grid).float()
+            return score.nan_to_num(0.0), score, None  # OpenVINO miscompiles `nan_to_num`, so no sort rests on it
         context = self.scorer.context(self.scorer.projection(stream, prefix, grid), grid)
         logits = self.scorer.judge(context)  # runtimes round a tiny probability to zero, so we sort by its logit
         return logits.sigmoid().nan_to_num(0.0), logits, context
