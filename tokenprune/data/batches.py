@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Images', 'Masks', 'Batch', 'as_collection', 'find_masks', 'given_order', 'table_labels', 'batches']
 
-# %% ../../nbs/data/17_batches.ipynb #323ad54b
+# %% ../../nbs/data/17_batches.ipynb #0ecd4a27
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,13 +18,13 @@ from torch.utils.data import Dataset
 
 from ..checks import check_count
 from .alignment import align
-from .collection import Collection, names_files
+from .collection import Collection, names_files, verdict_on
 from .geometry import Volume, upright
 from .masks import MaskLabels, check_mask_labels, classes_of, read_lesion
 from .pairing import Mask, Pairs, pair_masks, table_masks
 from .preprocess import Preprocess, lesion_share
 from .reading import Array, PathLike, Refused
-from .scans import Scan, pixels_of
+from .scans import Scan
 from .tensors import check_counts, check_labels, check_masks, shuffles, tensor_batches
 
 # %% ../../nbs/data/17_batches.ipynb #1da1a210
@@ -61,10 +61,10 @@ def find_masks(collection: Collection | None, masks: Masks | None) -> Masks | No
         return pair_masks(collection, masks)
     return table_masks(collection) if collection is not None and masks is None else masks
 
-# %% ../../nbs/data/17_batches.ipynb #850329dc
+# %% ../../nbs/data/17_batches.ipynb #3ef8ca62
 def _lesion(scan: Scan, volume: Volume, masks: list[Mask], labels: tuple[int, ...]) -> Array:
     "The union of the `masks` of a scan, `(slices, H, W)`."
-    union: Array = np.zeros(volume.values.shape[:4], np.uint8)
+    union: Array = np.zeros(volume.shape, np.uint8)
     for source, number in masks:
         lesion, geometry = read_lesion(source, labels)
         try:
@@ -78,15 +78,16 @@ def _lesion(scan: Scan, volume: Volume, masks: list[Mask], labels: tuple[int, ..
             raise ValueError(f"mask {source} does not fit {scan}: {cause}") from None
     return upright(union, volume.geometry).copy()
 
-# %% ../../nbs/data/17_batches.ipynb #1018bd9b
+# %% ../../nbs/data/17_batches.ipynb #5f6fab1c
 def _read(
     collection: Collection, preprocess: Preprocess, pairs: Pairs | None, labels: tuple[int, ...]
 ) -> Iterator[Batch]:
     "Each scan as one batch."
     for scan in collection.scans:
-        if not collection.judge(scan, volume := scan.read()):
+        volume = scan.read(side=preprocess.side)
+        if not collection.judge(scan, verdict_on(scan, volume)):
             continue
-        x = preprocess.prepare(pixels_of(volume, preprocess.window))
+        x = preprocess.input_of(volume)
         collection.used.update(file.path for file in scan.files)
         collection.slices_read[scan] = len(x)
         if pairs is None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AMPLE_IMAGES', 'Cohort', 'Chunk', 'Scans']
 
-# %% ../../nbs/data/19_cohort.ipynb #6b3dc33a
+# %% ../../nbs/data/19_cohort.ipynb #84e7d47b
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -18,11 +18,10 @@ from .batches import Images, as_collection
 from .collection import Collection
 from .patients import Groups, group_names, join, scan_groups
 from .preprocess import Preprocess
-from .scans import pixels_of
 from .tensors import is_indexed, not_blank, shuffles, tensor_batches
 from ..storage import fingerprint
 
-# %% ../../nbs/data/19_cohort.ipynb #8fcc3334
+# %% ../../nbs/data/19_cohort.ipynb #c9bf9309
 def _is_stream(source: Any) -> bool:
     return not (isinstance(source, Collection | Tensor) or is_indexed(source))
 
@@ -34,7 +33,7 @@ def _read_items(source: Any, preprocess: Preprocess, rows: Sequence[int]) -> Ite
         scans = source.scans
         for row in rows:
             source.used.update(file.path for file in scans[row].files)
-            yield row, preprocess.prepare(pixels_of(scans[row].read(), preprocess.window))
+            yield row, preprocess.input_of(scans[row].read(side=preprocess.side))
     elif _is_stream(source):
         wanted, images = set(rows), (image for x in tensor_batches(source, channels) for image in x)
         yield from ((row, image[None].clone()) for row, image in enumerate(images) if row in wanted)

@@ -45,7 +45,7 @@ class Geometry:
 
 FLAT = Geometry(in_order=True)  # of a picture, which has no position
 
-# %% ../../nbs/data/02_geometry.ipynb #150d20ec
+# %% ../../nbs/data/02_geometry.ipynb #ed4ca96e
 class Volume(NamedTuple):
     "What a reader returns."
 
@@ -53,6 +53,12 @@ class Volume(NamedTuple):
     geometry: Geometry = FLAT
     shown: Array | None = None  # the same in [0, 1], where the file itself says how to show them
     inverted: bool = False  # whether the lowest value is white
+    stored: tuple[int, int] | None = None  # the rows and columns in the file, if fewer were decoded
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        "The volumes, slices, rows and columns in the file."
+        return (*self.values.shape[:2], *(self.stored or self.values.shape[2:4]))
 
 # %% ../../nbs/data/02_geometry.ipynb #262eeae2
 THICK, SLIGHTLY_THICK = 1.5, 1.05

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LARGEST_TILED_SIDE', 'MOST_GREY_LABELS', 'count_pages', 'read_picture']
 
-# %% ../../nbs/data/03_pictures.ipynb #acfd73d7
+# %% ../../nbs/data/03_pictures.ipynb #7bc40c8b
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence, TiffImagePlugin
+from PIL import ExifTags, Image, ImageOps, ImageSequence, TiffImagePlugin
 
 from .geometry import Volume
 from .reading import PICTURE_FORMATS, WHOLE_SLIDE, Array, Refused, check_pixels
@@ -117,14 +117,21 @@ def _page(image: Any, mask: bool, labelled: bool) -> Array:
         return last if last.min() == 0 < last.max() else values
     return values
 
-# %% ../../nbs/data/03_pictures.ipynb #0bf112be
-def read_picture(path: Path, mask: bool, labelled: bool = False) -> Volume:
+# %% ../../nbs/data/03_pictures.ipynb #cac2a405
+_SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap rows and columns
+
+
+def read_picture(path: Path, mask: bool, labelled: bool = False, side: int = 0) -> Volume:
     "The pages of a picture file. As a `mask`, a palette gives its indices; if it is `labelled`, without fail."
     with _open(path) as image:
         white_is_zero = getattr(image, "tag_v2", {}).get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
-        pages = []
-        for number in _pages(image):
+        numbers, (width, height), pages = _pages(image), image.size, []
+        stored = None
+        if side and image.draft(None, (side, side)) and image.size != (width, height):
+            stored = (width, height) if image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS else (height, width)
+        for number in numbers:
             image.seek(number)
             pages.append(_page(image, mask, labelled))
     values = np.stack(pages) if len(pages) > 1 else pages[0][None]
-    return Volume(values[None], inverted=white_is_zero and values.dtype != np.uint8)  # Pillow inverts 8 bits itself
+    inverted = white_is_zero and values.dtype != np.uint8  # Pillow inverts 8 bits itself
+    return Volume(values[None], inverted=inverted, stored=stored)

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'Array', 'SUFFIX', 'PICTURE_FORMATS', 'MAX_SLICE_PIXELS', 'MAX_PIXELS', 'WHOLE_SLIDE', 'MissingPath',
-           'check_path', 'file_format', 'Refused', 'Unreadable', 'check_pixels', 'import_medical', 'reading']
+           'check_path', 'file_format', 'Refused', 'Unreadable', 'check_pixels', 'import_extra', 'import_medical',
+           'reading']
 
 # %% ../../nbs/data/01_reading.ipynb #cca66daa
 import importlib
@@ -92,13 +93,17 @@ def check_pixels(slices: int, height: int, width: int) -> None:
     if height * width > MAX_SLICE_PIXELS or slices * height * width > MAX_PIXELS:
         raise Refused(f"{_TOO_LARGE}, got {slices} x {height} x {width}; {_TILE_IT}")
 
-# %% ../../nbs/data/01_reading.ipynb #9d54e51e
-def import_medical(name: str) -> Any:
-    "The optional module `name`."
+# %% ../../nbs/data/01_reading.ipynb #619fea81
+def import_extra(name: str, extra: str) -> Any:
+    "The optional module `name`, which this `extra` installs."
     try:
         return importlib.import_module(name)
     except ImportError:
-        raise ImportError(f'{name} is not installed; run pip install ".[medical]" in a clone of tokenprune') from None
+        raise ImportError(f'{name} is not installed; run pip install ".[{extra}]" in a clone of tokenprune') from None
+
+
+def import_medical(name: str) -> Any:
+    return import_extra(name, "medical")
 
 # %% ../../nbs/data/01_reading.ipynb #67e2b845
 class _Silence:

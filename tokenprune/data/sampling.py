@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAGE', 'Page', 'sample_with_patients', 'sample', 'every_image']
 
-# %% ../../nbs/data/18_sampling.ipynb #a4b8eec7
+# %% ../../nbs/data/18_sampling.ipynb #37637f69
 import heapq
 import itertools
 import warnings
@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..checks import check_count
 from .batches import Images, as_collection
-from .collection import Collection
+from .collection import Collection, verdict_on
 from .patients import Groups, group_names, scan_groups
 from .preprocess import Preprocess
 from .scans import Scan, pixels_of
@@ -35,7 +35,7 @@ def _draw(items: Iterable[_Item], limit: int, seed: int, skip: int = 0) -> list[
     tickets = np.random.default_rng(seed)
     return heapq.nsmallest(skip + limit, items, key=lambda _: tickets.random())[skip:]
 
-# %% ../../nbs/data/18_sampling.ipynb #afcdb305
+# %% ../../nbs/data/18_sampling.ipynb #0957c7ca
 def _sample_files(
     collection: Collection, preprocess: Preprocess, limit: int, seed: int, skip: int = 0
 ) -> tuple[Tensor, list[Scan]]:
@@ -51,8 +51,8 @@ def _sample_files(
         files = tuple(scan.files[number] for number in numbers) if scan.is_series else scan.files
         windowed = preprocess.window or all(file.dicom and file.dicom.windowed for file in scan.files)
         alone = scan.is_series and windowed  # a slice with a window does not depend on the rest of its series
-        volume = Scan(files).read() if alone else scan.read()
-        if not collection.judge(scan, volume):
+        volume = (Scan(files) if alone else scan).read(side=preprocess.side)
+        if not collection.judge(scan, verdict_on(scan, volume)):
             collection.sift()
             return _sample_files(collection, preprocess, limit, seed, skip)
         pixels = pixels_of(volume, preprocess.window)

@@ -49,7 +49,7 @@ class File(NamedTuple):
         "`SCAN` for all that is read as one, and else what the file is, in words."
         return SCAN if self.dicom is None else self.dicom.kind
 
-# %% ../../nbs/data/07_scans.ipynb #914b686c
+# %% ../../nbs/data/07_scans.ipynb #e9456bb0
 @dataclass(frozen=True, eq=False)
 class Scan:
     "What is read as one: a file, or the files of a DICOM series in the order of their slices."
@@ -77,8 +77,9 @@ class Scan:
                 return len(self.files) if self.is_series else count_dicom(path)
             return count_pages(path) if form == "picture" else count_volume(path, form)
 
-    def read(self, mask: bool = False, labels: Collection[int] = ()) -> Volume:
-        "The values. A `mask` is read as it is stored, and keeps the chosen `labels` where its segments overlap."
+    def read(self, mask: bool = False, labels: Collection[int] = (), side: int = 0) -> Volume:
+        """The values, of which a `side` each way is enough if it is given. A `mask` is read as it is stored, and keeps
+        the chosen `labels` where its segments overlap."""
         path, form = self.path, self.files[0].form or "picture"
         with reading(path, form):
             if form == "slide":
@@ -89,7 +90,7 @@ class Scan:
                 if self.files[0].dicom is None:
                     describe_dicom(path)  # raises the error that was held back
                 return read_dicom([(file.path, file.dicom and file.dicom.place) for file in self.files], mask)
-            return read_picture(path, mask, bool(labels)) if form == "picture" else read_volume(path, form)
+            return read_picture(path, mask, bool(labels), side) if form == "picture" else read_volume(path, form)
 
 # %% ../../nbs/data/07_scans.ipynb #de9b79a1
 def _as_series(files: list[File]) -> Iterator[Scan]:
