@@ -116,6 +116,19 @@ def files(device: str) -> None:
         assert tp.show_kept(fast, path).axes
 
 
+def many_files(device: str) -> None:
+    """Enough for other processes to read them, with one that is damaged."""
+    fast, pixels = tp.prunable(tiny_vit(depth=1)), (60 * phantoms(64)[0][:, 0] + 60).clamp(0, 255).byte()
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as out:
+        for number, scan in enumerate(pixels[1:], 1):
+            Image.fromarray(scan.numpy()).save(Path(folder, f"{number:02}.png"))
+        expected = fast(torch.cat([fast.preprocess.load(path) for path in sorted(Path(folder).iterdir())]))
+        Path(folder, "00.png").write_bytes(b"torn")
+        assert list(tp.embed(fast.to(device), folder, out, progress=False)) == ["00.png"]
+        (shard,) = Path(out).glob("*.safetensors")
+        assert_close(load_file(shard)["pooled"], expected, atol=0.01, rtol=0)
+
+
 CHECKS: list[Callable[[str], None]] = [
     functionals,
     solvers,
@@ -124,4 +137,5 @@ CHECKS: list[Callable[[str], None]] = [
     no_waiting_for_the_device,
     every_fit,
     files,
+    many_files,
 ]

@@ -7,6 +7,7 @@ import argparse
 import bisect
 import math
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from typing import Any
 
 import timm
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 import tokenprune as tp
@@ -171,6 +173,24 @@ class Run:
             seconds[fit.__name__] = time.perf_counter() - start
         return seconds
 
+    def files(self) -> Row:
+        """`embed` on JPEGs of 512 pixels, beside the same model on batches that are already on the device."""
+        model, x = self.setting(*self.shapes[0])
+        fast, rounds = tp.prune_tokens(model, x[:8], keep=0.25), 16 if x.is_cuda else 1
+        scans = [Image.fromarray(scan.numpy()) for scan in (60 * phantoms(16, 512)[0][:, 0] + 60).clamp(0, 255).byte()]
+        batches = x.split(16) * rounds
+        with tempfile.TemporaryDirectory() as home:
+            for number in range(count := rounds * len(x)):
+                scans[number % len(scans)].save(Path(home, f"{number}.jpg"))
+
+            def embed() -> None:
+                with tempfile.TemporaryDirectory() as out:
+                    tp.embed(fast, home, out, progress=False)
+
+            times = race([lambda: [fast(each) for each in batches], embed], self.device, 0, 3)
+        seconds = dict(zip(("model", "embed"), times.median(0).values.tolist(), strict=True))
+        return {"share_of_bare_speed": ratio(times), "images_per_second": {k: count / v for k, v in seconds.items()}}
+
     def check(self, check: Callable[[str], None]) -> Row:
         check(str(self.device))
         return {"passed": True}
@@ -178,6 +198,7 @@ class Run:
     def rows(self) -> Iterator[tuple[str, Callable[[], Row]]]:
         yield from ((f"check/{check.__name__}", partial(self.check, check)) for check in CHECKS)
         yield from ((measure.__name__, measure) for measure in (self.pruner, self.heads, self.compress, self.fits))
+        yield "files", self.files
         yield from ((f"packed/{repeats}", partial(self.packed, repeats)) for repeats in (1, 4))
         for compile, mode in ((False, "eager"), (True, "compiled")):
             for shape in self.shapes:

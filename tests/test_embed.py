@@ -1,6 +1,7 @@
 """`embed` writes one model's features for the files that are there, and for all of them."""
 
 import json
+import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +15,10 @@ from torch.testing import assert_close
 
 import tokenprune as tp
 from tests.files import noise, picture, slice_file, volume
-from tokenprune.samples import phantoms, tiny_vit
+from tokenprune import workers
+from tokenprune.samples import phantoms, tiny_segmenter, tiny_vit
 from tokenprune.tools import embedding
+from tokenprune.tools.encoder import Encoder
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 MODEL = tp.prunable(tiny_vit(depth=1)).requires_grad_(False)
@@ -133,3 +136,39 @@ def test_a_table_of_absolute_paths_puts_none_in_the_index():
     Path("lists").mkdir()
     Path("lists/a.csv").write_text("\n".join(["image", *map(str, Path("trial_7788").absolute().iterdir())]))
     assert sorted(embedded("lists/a.csv")[1]) == ["000.png", "001.png"]
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    assert torch.get_num_threads() == 2
+    torch.set_num_threads(1)
+
+
+def test_lanes_give_what_one_thread_does(two_threads, monkeypatch):
+    pictures(70)
+    Path("scans/013.png").write_bytes(b"torn")
+    monkeypatch.setattr(embedding, "BYTES_PER_SHARD", 20 * 48 * 4)
+    threads, run = set(), Encoder.__call__
+    monkeypatch.setattr(Encoder, "__call__", lambda *call: (threads.add(threading.get_ident()), run(*call))[1])
+    failed, rows = embedded(batch_size=4)
+    assert list(failed) == ["013.png"] and len(threads - {threading.get_ident()}) == 2
+    assert len(rows) == 69 and len(list(Path("out").glob("0*"))) == 4
+    assert_close(rows, {name: MODEL(MODEL.preprocess.load(f"scans/{name}"))[0] for name in rows})
+
+
+def test_a_pipeline_runs_in_the_callers_thread(two_threads):
+    pictures(5)
+    model, threads = tp.prunable(tiny_segmenter()), set()
+    model.decoder.register_forward_hook(lambda *_: threads.add(threading.get_ident()))
+    tp.embed(model, "scans", "out", batch_size=1, progress=False)
+    assert threads == {threading.get_ident()}
+
+
+def test_forked_readers_return_every_result_in_order_whatever_its_size(monkeypatch):
+    monkeypatch.setattr(workers, "SLOT_BYTES", 4096)
+    sizes = [10, 5000, 0, 900, 20] * 6
+    results = list(workers.beside_device(lambda size: (os.getpid(), torch.arange(float(size))), sizes))
+    assert os.getpid() not in {process for process, _ in results}
+    assert_close([tensor for _, tensor in results], [torch.arange(float(size)) for size in sizes])

@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 from transformers import ViTConfig, ViTForImageClassification
@@ -322,8 +323,12 @@ def test_the_command_line_fits_and_evaluates_a_specialist(tmp_path, capsys):
     assert main(["evaluate", fast, scans, "--dense", dense, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["flop_ratio"] > 6.9 and report["calibration_images"] == 64
-    assert main(["embed", fast, scans, "--out", str(tmp_path / "features")]) == 1
-    assert "a specialist has no ViT" in capsys.readouterr().err
+    embed = ["embed", fast, scans, "--out", str(tmp_path / "answers")]
+    assert main([*embed, "--patches"]) == 1 and "a specialist has no ViT" in capsys.readouterr().err
+    assert main(embed) == 0
+    row = json.loads((tmp_path / "answers/index.json").read_text())["rows"][5]
+    expected = tp.load(fast)(PREPROCESS.load(tmp_path / "scans" / row["file"]))[0]
+    assert torch.allclose(load_file(tmp_path / "answers" / row["shard"])["pooled"][row["row"]], expected, atol=1e-5)
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)

@@ -34,7 +34,7 @@ def is_pipeline(model: nn.Module) -> bool:
     "Whether `model` is anything but a plain ViT, pruned or not."
     return not isinstance(model, PrunedViT) and library_of(model) is None
 
-# %% ../../nbs/vit/16_prunable.ipynb #dfbee650
+# %% ../../nbs/vit/16_prunable.ipynb #a9d70159
 @contextmanager
 def _inspecting(model: nn.Module) -> Iterator[None]:
     "A `TypeError` from here on is the reason why `model` is not supported."
@@ -42,7 +42,7 @@ def _inspecting(model: nn.Module) -> Iterator[None]:
         raise TypeError(f"model must be a torch module with a vision transformer in it, got {type(model).__name__}")
     if isinstance(model, StandIn):
         kind = type(model).__name__.lower()
-        raise TypeError(f"a {kind} has no ViT, features or patches of its own; it can be called, evaluated and saved")
+        raise TypeError(f"a {kind} has no ViT, features or patches of its own; it gives the model's answer alone")
     try:
         with torch.inference_mode(False), torch.no_grad():
             yield
