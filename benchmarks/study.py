@@ -116,7 +116,7 @@ class Study:
                     self.features[rows],
                     self._run(fast, rows, start),
                 )
-                tally.add_features(dense, features)
+                tally.add_features(dense, features, batch.x)
                 tally.add_kept(kept, batch.masks)
                 tally.add_outputs(head.output(dense, batch.x), head.output(features, batch.x), batch)
         return tally.result(range(sum(len(test) for _, test in folds)))

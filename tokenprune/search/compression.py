@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEAST_TOLERANCE', 'MOST_TOLERANCE', 'compress']
 
-# %% ../../nbs/search/11_compression.ipynb #17a35414
+# %% ../../nbs/search/11_compression.ipynb #ea9c37da
 import sys
 import warnings
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 from tqdm.auto import tqdm
 
+from ..cascade.contents import made_of
 from ..checks import check_count, check_number, one_budget
 from ..cnn.specialist import Specialist
 from ..data.batches import Images, Masks
@@ -53,23 +54,14 @@ def _choose(job: Job, has_answer: bool, scans: Annotated | None, recall: float |
         warnings.warn(f"the result is a pruned ViT, since {why_none}", stacklevel=3)
     return found
 
-# %% ../../nbs/search/11_compression.ipynb #5823ef9f
-def _in_words(row: dict[str, Any]) -> str:
-    if row.get("specialist"):
-        whole, *window = (f"{height} × {width} pixels" for height, width in row["looks"])
-        looks = f"the image at {whole}" + "".join(f", and then a window of it at {size}" for size in window)
-        return f"a specialist of {row['parameters']:,} parameters, in place of the whole model, which sees {looks}"
-    settings = {name: value for name, value in row.items() if value and name != "speedup"}
-    return "a pruned ViT with " + ", ".join(f"{name.replace('_', ' ')} {value:.3g}" for name, value in settings.items())
-
-
+# %% ../../nbs/search/11_compression.ipynb #b1c9bb47
 def _deliver(job: Job, fast: Prunable | Specialist) -> Any:
     if isinstance(fast, Specialist):
         return stand_in_for(job, fast, job.intake.seen)
     fast.notes["seen"] = [*fast.notes.get("seen", []), *job.intake.seen]
     return deliver(fast, job.calibration)
 
-# %% ../../nbs/search/11_compression.ipynb #fdf7b715
+# %% ../../nbs/search/11_compression.ipynb #934a3d3c
 LEAST_TOLERANCE, MOST_TOLERANCE = 1e-4, 0.5
 
 
@@ -133,6 +125,6 @@ def compress(
         fast.notes["compress"] = {"asked": target, "speedup": row["speedup"], "chosen": row, "tried": job.tried}
         fast.notes["compress"] |= {"held_back": dict(evidence), "seconds": budget.spent}
         if progress:
-            summary = f"{row['speedup']:.2f}× faster: {_in_words(row)}\nOn the held-back scans:\n{evidence}"
+            summary = f"{row['speedup']:.2f}× faster: {made_of(fast)}\nOn the held-back scans:\n{evidence}"
             tqdm.write(summary, file=sys.stderr)
         return _deliver(job, fast)

@@ -6,7 +6,7 @@
 __all__ = ['CLOSING_PASSES', 'LEAST_BATCHES', 'VIT_AREA_PASSES', 'SPECIALIST_AREA_PASSES', 'saved_winner', 'trained',
            'most_faithful', 'beside_held', 'settle', 'stand_in_for']
 
-# %% ../../nbs/search/08_finishing.ipynb #e3e9c77b
+# %% ../../nbs/search/08_finishing.ipynb #280fd90c
 import copy
 from collections.abc import Iterable
 from dataclasses import replace
@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ..cnn.specialist import Specialist, StandIn, build_specialist, describe_specialist
 from ..data.batches import Batch
-from ..evidence.tally import Report, Tally
+from ..evidence.report import Report
+from ..evidence.tally import Tally
 from ..fit.budget import StateFile
 from ..fit.calibration import Calibration, fit_notes
 from ..fit.head import FrozenHead
@@ -95,7 +96,7 @@ def most_faithful(result: Candidate, earlier: list[Candidate], target: float) ->
         return result
     return min([result, *earlier], key=lambda each: (each.speedup < SLACK * target, each.error))
 
-# %% ../../nbs/search/08_finishing.ipynb #ac5de5c4
+# %% ../../nbs/search/08_finishing.ipynb #27786ace
 def _compare(model: Prunable | Specialist, head: FrozenHead | None, scans: Calibration, tally: Tally) -> None:
     for rows in scans.chunks if len(scans) else ():
         x, dense = scans.x[rows], scans.features[rows]
@@ -103,7 +104,7 @@ def _compare(model: Prunable | Specialist, head: FrozenHead | None, scans: Calib
             assert head is not None
             tally.add_outputs(head.output(dense, x), head.finish(model(x.to(dense))), Batch(x))
         elif head is None:
-            tally.add_features(dense, model.features(x))
+            tally.add_features(dense, model.features(x), x)
         else:
             tally.add_outputs(head.output(dense, x), head.output(model.features(x), x), Batch(x))
 
@@ -124,9 +125,7 @@ def settle(job: Job, model: Prunable | Specialist) -> Report:
         twin = duplicate(model) if isinstance(model, Prunable) else copy.deepcopy(model)
         _compare(keep_operating_point(twin, others, other), job.request.head, half, tally)
     keep_operating_point(model, others, held)
-    report = tally.result(held.patients.tolist())
-    report.pop("by_patient", None)
-    return report
+    return tally.result(held.patients.tolist())
 
 # %% ../../nbs/search/08_finishing.ipynb #ab0323b2
 def stand_in_for(job: Job, fast: StandIn, seen: Iterable[str]) -> StandIn:
