@@ -37,6 +37,8 @@ gpu: .venv/ready  ## the CUDA tests and timings; on the CPU where there is no GP
 	"$(BIN)/pip" install -q --no-compile -r requirements-dev.txt -e ".[all]"
 	@# Two reference implementations for the tests, which need none of their many dependencies.
 	"$(BIN)/pip" install -q --no-deps reptrix mcr2==1.0.2
+	@# The tests run exported files in OpenVINO. Its telemetry is one of its dependencies, and is left out.
+	"$(BIN)/pip" install -q --no-compile --no-deps openvino==2026.5.1
 	touch $@
 
 .quarto-env:

@@ -1,13 +1,17 @@
 import itertools
+import os
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tokenprune.deploy import exporting
 from tokenprune.fit import budget, scout, tuning
 from tokenprune.search import contest, costs, timing
 from tokenprune.theory.ridge import descend
-from tokenprune.tools import evaluation
+from tokenprune.tools import pairs
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before any test imports ONNX Runtime
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -35,7 +39,7 @@ def flop_clock(monkeypatch):
     def race(calls, *_, **__):
         return torch.tensor([[float(timing.count_flops(call)) for call in calls]], dtype=torch.float64)
 
-    for module in (timing, costs, contest, evaluation):
+    for module in (timing, costs, contest, pairs, exporting):
         monkeypatch.setattr(module, "race", race)
 
 

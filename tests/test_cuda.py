@@ -48,3 +48,13 @@ def test_a_cascade_is_fitted_on_cuda(dtype, flop_clock, step_clock, random_start
     report = tp.evaluate(model, again, new)
     assert report["tolerance_promised"] == 0.1 and report["findings_lost"] <= 0.1 and report["flop_ratio"] > 1
     assert torch.equal(again(new), fast(new)) and torch.allclose(fast(new + 2), model(new + 2), atol=0.1)
+
+
+@torch.no_grad()
+def test_a_model_on_cuda_is_exported_and_its_file_evaluated(flop_clock, brief_training, tmp_path):
+    model, x = tiny_segmenter().to("cuda", torch.float16), phantoms(32)[0]
+    fast = tp.prune_tokens(model, x, keep=0.5)
+    tp.export(fast, tmp_path / "fast.onnx")
+    of_file, of_model = (tp.evaluate(model, each, x) for each in (tmp_path / "fast.onnx", fast))
+    assert of_file["dice_with_dense"] == pytest.approx(of_model["dice_with_dense"], abs=0.02)
+    assert "<img" in of_model.save(tmp_path / "report.html").read_text(encoding="utf-8")

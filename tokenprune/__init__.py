@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/80_reference.ipynb #440d5015
+# %% ../nbs/80_reference.ipynb #f85e3392
 from importlib import import_module
 from typing import Any
 
@@ -32,7 +32,8 @@ _PUBLIC = {
     "levers.depth": "prune_blocks",
     "search.compression": "compress",
     "search.distillation": "distill",
-    "evidence.tally": "Report",
+    "evidence.report": "Report",
+    "deploy.exporting": "export",
     "tools.evaluation": "evaluate",
     "tools.checkpoint": "save load",
     "tools.plots": "show_kept plot_budgets plot_heads",
