@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
 from pydicom.data import get_testdata_file
+from safetensors.torch import load_file
 
 import tokenprune as tp
 from tests.families import make
@@ -133,3 +135,87 @@ def test_embed_killed_or_shared_equals_an_unbroken_run(home, tmp_path, monkeypat
     torchrun += ["--local-addr=127.0.0.1", "--rdzv-conf=is_host=1"]
     subprocess.run([sys.executable, *torchrun, *COMMAND[1:], *arguments, tmp_path / "shared"], check=True, timeout=120)
     assert contents(tmp_path / "shared") == contents(tmp_path / "whole")
+
+
+PIPELINE = """
+import pathlib
+import tokenprune as tp
+from beside import RECIPE
+from tokenprune.samples import tiny_segmenter
+
+def build():
+    pathlib.Path("was_run").touch()
+    return tp.prunable(tiny_segmenter(), preprocess=RECIPE)
+
+def nothing():
+    pass
+
+if __name__ == "__main__":
+    raise SystemExit("this would train it again")
+"""
+
+
+@pytest.fixture
+def own_code(home, tmp_path, monkeypatch):
+    """A scratch folder that holds the scans and the user's code, in two files."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    shutil.copytree(home / "scans", "scans")
+    Path("code").mkdir()
+    Path("code/model.py").write_text(PIPELINE)
+    recipe = "import tokenprune as tp; RECIPE = tp.Preprocess((64, 64), [60 / 255] * 3, [60 / 255] * 3)"
+    Path("code/beside.py").write_text(recipe)
+
+
+def run(line):
+    return main(line.replace("CODE", "code/model.py:build").split())
+
+
+def test_a_pipeline_from_folder_to_onnx_and_report(own_code, flop_clock, brief_training, capsys, monkeypatch):
+    assert run("compress CODE scans --speedup 1.3 --task binary --out fast") == 0
+    assert not any(b"model.py" in content for content in contents(Path("fast")).values())
+    assert run("export fast --out fast.onnx") == 1
+    assert "add --dense file.py:function" in capsys.readouterr().err
+    assert run("export fast --dense CODE --out fast.onnx") == 0
+    monkeypatch.setattr("tokenprune.deploy.graph.MOST_PARAMETERS", 1)  # spares the dense model's export
+    assert run("evaluate fast.onnx scans --dense CODE --masks scans --out report.html --out file.json") == 0
+    assert run("evaluate fast scans --dense CODE --masks scans --out plain.html --out torch.json --no-pictures") == 0
+    of_file, of_checkpoint = (json.loads(Path(f"{name}.json").read_text()) for name in ("file", "torch"))
+    assert of_file["dice"] == pytest.approx(of_checkpoint["dice"], abs=1e-3) and of_file["dice_kept"] > 0.8
+    assert "scan é" in Path("report.html").read_text("utf-8") and "<img" not in Path("plain.html").read_text("utf-8")
+    assert run("embed fast scans --dense CODE --out outputs") == 0
+    assert load_file(next(Path("outputs").glob("0*")))["output"].shape == (24, 1, 64, 64)
+
+
+def test_a_tolerance_from_the_shell(own_code, flop_clock, step_clock, brief_training, capsys):
+    assert run("compress CODE scans --tolerance 0.2 --minutes 5 --batch-size 2 --task binary --out fast") == 0
+    assert run("evaluate fast scans --dense CODE --out report.html") == 0
+    assert "expected to lose at most 20%" in Path("report.html").read_text("utf-8")
+    assert run("embed fast scans --dense CODE --out outputs") == 0
+    capsys.readouterr()
+    assert run("export fast --dense CODE --out fast.onnx") == 1
+    assert "a cascade cannot be exported" in capsys.readouterr().err
+
+
+def test_a_checkpoint_cannot_name_code(own_code, home):
+    shutil.copytree(home / "fast", "fast")
+    plan = json.loads(Path("fast/model.json").read_text())
+    shutil.copy("code/model.py", "model.py"), shutil.copy("code/beside.py", "beside.py")
+    plan["dense"]["source"] = "model.py:build"
+    Path("fast/model.json").write_text(json.dumps(plan))
+    assert run("evaluate fast scans") == 1 and not Path("was_run").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("compress code/model.py:nothing scans --speedup 2 --out o", "must return a torch module, got NoneType"),
+        ("compress code/other.py:build scans --speedup 2 --out o", "no such file"),
+        ("export CODE --out model.pt", "must end in .onnx"),
+        ("evaluate CODE scans --dense CODE --out code/model.py", "must end in .html"),
+    ],
+)
+def test_mistakes_with_code_are_one_line(own_code, line, message, capsys):
+    assert run(line) == 1
+    (error,) = capsys.readouterr().err.splitlines()
+    assert message in error and not Path("was_run").exists()

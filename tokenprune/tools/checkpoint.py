@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'SPECIALIST', 'WEIGHTS', 'MODEL', 'HEADS', 'EVAL', 'MARK', 'STEM_TOLERANCE', 'MAX_JSON_BYTES',
            'MAX_NESTING', 'MAX_COUNT', 'MAX_LAYERS', 'MAX_SIDE', 'MAX_NUMBER', 'head_config', 'is_ours',
-           'check_destination', 'save', 'locate', 'load']
+           'check_destination', 'save', 'locate', 'NeedsPipeline', 'load']
 
 # %% ../../nbs/tools/01_checkpoint.ipynb #19117896
 import json
@@ -282,7 +282,7 @@ def _host_from(into: nn.Module, dense: dict[str, Any]) -> nn.Module:
             )
     return pipeline.host
 
-# %% ../../nbs/tools/01_checkpoint.ipynb #bc95f0a9
+# %% ../../nbs/tools/01_checkpoint.ipynb #8729eb5e
 @contextmanager
 def _damage_named(problem: str) -> Iterator[None]:
     try:
@@ -291,6 +291,10 @@ def _damage_named(problem: str) -> Iterator[None]:
         raise
     except Exception as error:  # whatever a library makes of damaged settings
         raise ValueError(f"{problem}: {error!r}") from error
+
+
+class NeedsPipeline(ValueError):
+    "The checkpoint of a pipeline was opened without its code."
 
 
 def load(folder: PathLike, *, into: nn.Module | None = None) -> Any:
@@ -306,7 +310,9 @@ def load(folder: PathLike, *, into: nn.Module | None = None) -> Any:
         last = dict(plan["stages"][-1]) if plan.get("library") == CASCADE else plan
     needs_code, is_specialist = last.get("library") == PIPELINE, last.get("library") == SPECIALIST
     if needs_code and not (isinstance(into, nn.Module) and is_pipeline(into)):
-        raise ValueError(f"{folder} holds a pipeline, which needs your code; open it with load(folder, into=pipeline)")
+        raise NeedsPipeline(
+            f"{folder} holds a pipeline, which needs your code; open it with load(folder, into=pipeline)"
+        )
     if not (needs_code or is_specialist) and into is not None and is_pipeline(into):
         raise ValueError(f"{folder} holds a plain ViT, and not a pipeline; open it without into=")
     if digest(weights) != plan.get("sha256"):
