@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import core, lesions, photos, pipelines, promise, specialists, speed, throughput, tiles
+from benchmarks import core, exports, lesions, photos, pipelines, promise, specialists, speed, throughput, tiles
 from benchmarks.results import FOLDER, Results
 
 SUITES = {
@@ -14,7 +14,7 @@ SUITES = {
         *(pipelines.pipelines, pipelines.pipeline_rivals, pipelines.backbones),
         *(specialists.specialists, specialists.larger_vit, tiles.tiles, promise.promise),
         *(core.core, lesions.lesions, lesions.recall, photos.photos, photos.heads),
-        *(speed.speed, throughput.throughput, throughput.commands),
+        *(speed.speed, exports.exports, throughput.throughput, throughput.commands),
     )
 }
 

@@ -77,7 +77,7 @@ class Case:
         lesions = [lesion for _, some in found for lesion in some]
         return against_truth([hit for hit, _ in found], lesions, Patients(patients.tolist()))
 
-    def score(self, fast: nn.Module) -> dict[str, Any]:
+    def fidelity(self, fast: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         """The figures of `evaluate` on the test split, without running the dense model again."""
         view = as_prunable(self.model)
         tally = Tally(view, find_head(view, None, self.task, self.test.x))
@@ -85,10 +85,12 @@ class Case:
             with quick_products():
                 tally.add_outputs(dense, fast(batch.x), batch)
         report = tally.result(self.test.patients.tolist())
-        report.pop("by_patient", None)
         if self.name in VOLUMES:
             report["by_volume"] = self.by_volume(fast)
-        return report | self.speed(fast) | {"speedup_at_batch_1": self.speed(fast, batch=1)["speedup"]}
+        return report
+
+    def score(self, fast: nn.Module) -> dict[str, Any]:
+        return self.fidelity(fast) | self.speed(fast) | {"speedup_at_batch_1": self.speed(fast, batch=1)["speedup"]}
 
     def row(self, make: Callable[[], nn.Module]) -> dict[str, Any]:
         """Fit, score and time one model. The cost of the fit is also given in dense passes over its images."""
@@ -110,7 +112,7 @@ class Case:
         return next(quick, settings[-1])
 
 
-def _compressed(case: Case) -> nn.Module:
+def compressed(case: Case) -> nn.Module:
     fast = tp.compress(case.model, case.images.x, speedup=SPEEDUP, groups=case.images.patients, progress=False)
     tp.save(fast, case.folder)
     return fast
@@ -119,7 +121,7 @@ def _compressed(case: Case) -> nn.Module:
 def pipelines(root: Path, results: Results) -> None:
     for name in MAIN_SETS:
         case = Case(root, name, FOUR_BLOCKS)
-        results.once(f"{name}/compress", partial(case.row, partial(_compressed, case)))
+        results.once(f"{name}/compress", partial(case.row, partial(compressed, case)))
 
 
 def _rivals(case: Case) -> dict[str, Callable[[], nn.Module]]:

@@ -18,10 +18,14 @@ MINUTES, LARGER_MINUTES = 10, 19
 HIGHEST, RIVALLED = 100, 50  # speed-ups
 
 
-def _specialist(case: Case, speedup: int, minutes: int = MINUTES) -> nn.Module:
+def folder_of(case: Case, speedup: int) -> Path:
+    return case.folder.with_name(f"{case.folder.name}-at-{speedup}")
+
+
+def specialist(case: Case, speedup: int, minutes: int = MINUTES) -> nn.Module:
     x, patients = case.images.x, case.images.patients
     fast = tp.compress(case.model, x, speedup=speedup, minutes=minutes, groups=patients, progress=False)
-    tp.save(fast, case.folder.with_name(f"{case.folder.name}-at-{speedup}"))
+    tp.save(fast, folder_of(case, speedup))
     return fast
 
 
@@ -37,8 +41,8 @@ def _row_or_refusal(case: Case, make: Callable[[], nn.Module]) -> dict[str, Any]
 def specialists(root: Path, results: Results) -> None:
     for name in CLASSES:
         case = Case(root, name, FOUR_BLOCKS)
-        rows = {f"{HIGHEST}": partial(_specialist, case, HIGHEST)} if name in MAIN_SETS else {}
-        rows[f"{RIVALLED}"] = partial(_specialist, case, RIVALLED)
+        rows = {f"{HIGHEST}": partial(specialist, case, HIGHEST)} if name in MAIN_SETS else {}
+        rows[f"{RIVALLED}"] = partial(specialist, case, RIVALLED)
         rows["small CNN"] = partial(taught_cnn, case.model, case.images, RIVALLED, MINUTES)
         for label, make in rows.items():
             results.once(f"{name}/{label}", partial(_row_or_refusal, case, make))
@@ -47,4 +51,4 @@ def specialists(root: Path, results: Results) -> None:
 def larger_vit(root: Path, results: Results) -> None:
     """DINOv2-B. Its peak memory is the fit's own if this suite runs alone, with the decoder already cached."""
     case = Case(root, "brisc", FOUR_BLOCKS, DINOV2_BASE)
-    results.once(f"brisc/{HIGHEST}", partial(case.row, partial(_specialist, case, HIGHEST, LARGER_MINUTES)))
+    results.once(f"brisc/{HIGHEST}", partial(case.row, partial(specialist, case, HIGHEST, LARGER_MINUTES)))

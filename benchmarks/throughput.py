@@ -6,9 +6,11 @@ import sys
 import tempfile
 import time
 from functools import partial
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
+from typing import Any
 
+import nibabel
 import numpy as np
 import pydicom
 import torch
@@ -16,11 +18,12 @@ from PIL import Image
 from pydicom.data import get_testdata_file
 
 import tokenprune as tp
+from benchmarks import exports
 from benchmarks.datasets import image_files
+from benchmarks.pipelines import Case
 from benchmarks.results import Results
-from benchmarks.study import DINOV2, study
+from benchmarks.segmenter import DINOV2, FOUR_BLOCKS
 from tokenprune.kernels import quick_products
-from tokenprune.levers.tokens import fit_tokens
 from tokenprune.search.timing import race, ratio
 
 PEAK = "; print(next(line.split()[1] for line in open('/proc/self/status') if line.startswith('VmHWM')))"
@@ -29,25 +32,39 @@ FIT = (
     f"tp.prune_tokens(hub.open_model({DINOV2!r}, (224, 224)), sys.argv[1], keep=0.25)"
 )
 COMMAND = "from tokenprune.tools.cli import main; assert main() == 0"
+KINDS, SLICES = ("JPEG", "DICOM series", "NIfTI"), 32  # in a volume
 
 
-def _fill(folder: Path, jpegs: list[Path], count: int, dicom: bool = False) -> Path:
-    """`count` copies of the JPEGs, or the same scans as 512 × 512 12-bit DICOMs."""
+def _write_series(folder: Path, volume: np.ndarray) -> None:
+    header = pydicom.dcmread(get_testdata_file("MR_small.dcm"))
     folder.mkdir()
-    template = pydicom.dcmread(get_testdata_file("MR_small.dcm"))
-    for number, jpeg in enumerate(islice(cycle(jpegs), count)):
-        if dicom:
-            pixels = np.array(Image.open(jpeg).convert("L").resize((512, 512)), dtype=np.uint16) * 16
-            template.set_pixel_data(pixels, "MONOCHROME2", 12)
-            template.save_as(folder / f"{number}.dcm")
-        else:
+    for number, pixels in enumerate(volume):
+        header.set_pixel_data(pixels, "MONOCHROME2", 12)
+        header.ImagePositionPatient = [0, 0, 5 * number]
+        header.save_as(folder / f"{number}.dcm")
+
+
+def _fill(folder: Path, jpegs: list[Path], count: int, kind: str = "JPEG") -> Path:
+    """`count` copies of the JPEGs, or the same scans as 12-bit volumes of 512 × 512 slices."""
+    folder.mkdir()
+    chosen = list(islice(cycle(jpegs), count))
+    if kind == "JPEG":
+        for number, jpeg in enumerate(chosen):
             shutil.copy(jpeg, folder / f"{number}.jpg")
+        return folder
+    for first in range(0, count, SLICES):
+        slices = [Image.open(jpeg).convert("L").resize((512, 512)) for jpeg in chosen[first : first + SLICES]]
+        volume = 16 * np.array(slices, dtype=np.uint16)
+        if kind == "NIfTI":
+            nibabel.Nifti1Image(volume.T, np.diag([1, 1, 5, 1])).to_filename(folder / f"{first}.nii.gz")
+        else:
+            _write_series(folder / str(first), volume)
     return folder
 
 
-def _rate(fast: tp.PrunedViT, folder: Path) -> dict[str, float]:
-    files = sorted(folder.iterdir())
-    batches = torch.cat([fast.preprocess.load(file) for file in files]).split(16)
+def _rate(fast: Any, folder: Path) -> dict[str, float]:
+    def decode() -> list[torch.Tensor]:
+        return [fast.preprocess.load(scan) for scan in sorted(folder.iterdir())]
 
     def embed() -> None:
         with tempfile.TemporaryDirectory() as out:
@@ -55,13 +72,14 @@ def _rate(fast: tp.PrunedViT, folder: Path) -> dict[str, float]:
 
     @quick_products()  # as in embed
     def bare() -> None:
-        for x in batches:
-            fast(x)
+        for some in x.split(16):
+            fast(some)
 
-    calls = [bare, embed, lambda: [fast.preprocess.load(file) for file in files]]
-    times = race(calls, torch.device("cpu"), 0, 3)
-    model, whole, decode = (1e3 * times.quantile(0.5, dim=0) / len(files)).tolist()
-    return {"share_of_bare_speed": ratio(times), "model_ms": model, "embed_ms": whole, "decode_ms": decode}
+    x = torch.cat(decode())
+    times = race([bare, embed, decode], x.device, 0, 3)
+    model, whole, decoding = (1e3 * times.quantile(0.5, dim=0) / len(x)).tolist()
+    shares = {"share_of_bare_speed": ratio(times), "share_of_the_slower": max(model, decoding) / whole}
+    return shares | {"images": len(x), "model_ms": model, "embed_ms": whole, "decode_ms": decoding}
 
 
 def _process(script: str, *arguments: object) -> dict[str, float]:
@@ -71,14 +89,15 @@ def _process(script: str, *arguments: object) -> dict[str, float]:
 
 
 def throughput(root: Path, results: Results) -> None:
-    s, jpegs = study(root, "brisc"), image_files(root / "brisc2025/segmentation_task/train/images")
-    fast = fit_tokens(s.calibration(0, False, 2)[:32], 2, keep=0.25)
+    jpegs = image_files(root / "brisc2025/segmentation_task/train/images")
+    case = Case(root, "brisc", FOUR_BLOCKS)
+    models = {"backbone": (exports.backbone(case), 256), "specialist": (exports.specialist(case), 768)}
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
-        for kind in ("JPEG", "DICOM"):
-            results.once(f"rate/{kind}", lambda kind=kind: _rate(fast, _fill(home / kind, jpegs, 192, kind == "DICOM")))
-        # The smaller the model, the more a leak would show.
-        tp.save(tp.prune_blocks(s.model, s.images()[:8], remove=11), home / "model")
+        for (name, (fast, count)), kind in product(models.items(), KINDS):
+            filled = partial(_fill, home / f"{name} {kind}", jpegs, count, kind)
+            results.once(f"rate/{name}/{kind}", lambda fast=fast, filled=filled: _rate(fast, filled()))
+        tp.save(models["specialist"][0], home / "model")  # the smaller the model, the more a leak would show
         for count in (500, 5000):
             folder = _fill(home / str(count), jpegs, count)
             results.once(f"scale/fit/{count}", partial(_process, FIT, folder))
@@ -94,14 +113,19 @@ def commands(root: Path, results: Results) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
         (home / "plan.json").write_text('{"3": [5]}', encoding="utf-8")
-        few, many, fast = _fill(home / "few", jpegs, 8), _fill(home / "many", jpegs, 256), home / "fast"
+        few, fast, file = _fill(home / "few", jpegs, 8), home / "fast", home / "fast.onnx"
         lines = {
-            "compress/8": ["compress", DINOV2, few, "--speedup", 3, "--size", 224, "--out", fast],
-            "heads/0": ["heads", DINOV2, "--plan", home / "plan.json", "--out", home / "small"],
-            "show/1": ["show", fast, few / "0.jpg", "--out", home / "kept.png"],
+            "compress/8 JPEG": ["compress", DINOV2, few, "--speedup", 3, "--size", 224, "--out", fast],
+            "heads/": ["heads", DINOV2, "--plan", home / "plan.json", "--out", home / "small"],
+            "show/1 JPEG": ["show", fast, few / "0.jpg", "--out", home / "kept.png"],
+            "export/": ["export", fast, "--out", file],
+            "evaluate/8 JPEG, on the ONNX file": ["evaluate", file, few, "--out", home / "report.html"],
+            "evaluate/8 JPEG": ["evaluate", fast, few, "--out", home / "report.html"],
+            "embed/8 JPEG": ["embed", fast, few, "--out", f"{few}-out"],
         }
-        for count, folder in ((8, few), (256, many)):
-            lines[f"embed/{count}"] = ["embed", fast, folder, "--out", f"{folder}-out"]
-            lines[f"evaluate/{count}"] = ["evaluate", fast, folder]
+        for kind in KINDS:
+            folder = _fill(home / kind, jpegs, 128, kind)
+            lines[f"evaluate/128 {kind}"] = ["evaluate", fast, folder, "--out", home / "report.html"]
+            lines[f"embed/128 {kind}"] = ["embed", fast, folder, "--out", f"{folder}-out"]
         # The later commands need what the first one writes, so these are one row.
         results.once("commands", lambda: {name: _process(COMMAND, *line) for name, line in lines.items()})
