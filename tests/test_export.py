@@ -74,6 +74,12 @@ def test_a_rotary_backbone_in_half_precision_with_a_block_that_has_no_heads(monk
     assert "speedup" not in report and "could not be timed" in report["note"]
 
 
+def test_gates_that_drop_nothing():
+    fast = tp.prune_tokens(tiny_vit(depth=2, num_classes=2, patch_size=32), SCANS, keep=0.95)
+    assert tp.export(fast, "fast.onnx") and fast.select(NEW).mask.all()
+    assert_runs_everywhere("fast.onnx", NEW, [fast(NEW), fast.forward_features(NEW)])
+
+
 def test_a_specialist_with_two_looks():
     torch.manual_seed(0)
     fast = finished(

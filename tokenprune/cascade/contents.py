@@ -13,25 +13,29 @@ from ..cnn.specialist import Specialist
 from ..vit.selectors import Merging, Selector
 from ..vit.trunk import Trunk, count_parameters
 
-# %% ../../nbs/cascade/06_contents.ipynb #d72b3eeb
+# %% ../../nbs/cascade/06_contents.ipynb #49d6faa3
 def trunk_in(model: nn.Module) -> Trunk | None:
     "The first of our trunks in `model`, which may be `model` itself."
     return next((layer for layer in model.modules() if isinstance(layer, Trunk)), None)
 
 
 def _kept_by(selector: Selector) -> str:
-    if selector.keep is None:
-        return "as many patches as each image needs"
-    return f"{selector.keep:.0%} of the patches" + ", with the others merged into them" * isinstance(selector, Merging)
+    return "as many patches as each image needs" if selector.keep is None else f"{selector.keep:.0%} of the patches"
+
+
+def _gates_in_words(trunk: Trunk) -> str:
+    selectors = {number: gate.selector for number, gate in trunk.live_gates().items()}
+    kept = ", then ".join(f"{_kept_by(selector)} from block {number} on" for number, selector in selectors.items())
+    merges = any(isinstance(selector, Merging) for selector in selectors.values())
+    return f", which keeps {kept}" + ", with the others merged into them" * merges if kept else ""
 
 
 def _vit_in_words(trunk: Trunk) -> str:
     blocks, dense_heads = trunk.live_blocks().values(), trunk.dense["heads"]
     heads, units = sum(each.attn.num_heads for each in blocks), sum(each.mlp.fc2.in_features for each in blocks)
-    gates = [f"from block {number} on keeps {_kept_by(gate.selector)}" for number, gate in trunk.live_gates().items()]
     return (
         f"a ViT with {len(blocks)} of {len(dense_heads)} blocks, {heads} of {sum(dense_heads)} attention heads and "
-        f"{units:,} MLP units" + ", which " * bool(gates) + ", and ".join(gates)
+        f"{units:,} MLP units" + _gates_in_words(trunk)
     )
 
 

@@ -6,7 +6,7 @@
 __all__ = ['MOST_IMAGES', 'LEAST_IMAGES', 'TRIAL_IMAGES', 'TIMED_IMAGES', 'ANSWER_ERROR', 'FEATURE_ERROR', 'SLACK', 'MOST_LOST',
            'MOST_AREA_CHANGE', 'LEAST_SPEEDUP', 'export']
 
-# %% ../../nbs/deploy/04_exporting.ipynb #d1252a67
+# %% ../../nbs/deploy/04_exporting.ipynb #5a5cd07f
 import math
 import warnings
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from ..data.collection import names_files
 from ..data.preprocess import Preprocess
 from ..data.reading import PathLike
 from ..data.sampling import sample_with_patients
-from .graph import FEATURES, Flat, checked_difference, refuse_unfixed_work, to_graph
+from .graph import FEATURES, Flat, checked, refuse_unfixed_work, to_graph
 from .int8 import IMAGES_AT_ONCE, Quantiser, even_out, harmless_layers
 from .runtime import Exported, Session, import_onnx, metadata_of
 from ..evidence.report import Report
@@ -166,7 +166,7 @@ def _better_graph(
     why_not = _objection(found, limit)
     return (graph, found | {"why_not": why_not}) if why_not else (rounded, found)
 
-# %% ../../nbs/deploy/04_exporting.ipynb #03b5ae00
+# %% ../../nbs/deploy/04_exporting.ipynb #d926da0d
 def export(
     fast: nn.Module,  # a pruned ViT, a pipeline or a specialist
     path: PathLike,  # ends in .onnx
@@ -188,8 +188,7 @@ def export(
             scans, shipped = _scans_for(known, int8), Flat(fast)
             even_out(shipped, scans[0])
         graph = to_graph(shipped, noise_images(known.shape))
-        exact = Session(graph.SerializeToString())
-        difference = checked_difference(flat, exact, known.shape)
+        exact, difference = checked(graph, flat, known.shape)
         if scans:
             graph, measured = _better_graph(known, graph, exact, *scans)
         facts = known.facts(flat, [digest for x in scans for digest in both_digests(x)])

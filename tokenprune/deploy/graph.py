@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MOST_PARAMETERS', 'FEATURES', 'OPSET', 'TOLERANCE', 'BATCHES', 'ATTEMPTS', 'refuse_unfixed_work', 'named_tensors',
-           'Flat', 'quietly', 'to_graph', 'checked_difference']
+           'Flat', 'quietly', 'to_graph', 'checked']
 
 # %% ../../nbs/deploy/02_graph.ipynb #1e2d19e3
 import logging
@@ -116,7 +116,7 @@ def to_graph(flat: Flat, x: Tensor) -> Any:
     passes.ClearMetadataAndDocStringPass()(program.model)
     return program.model_proto
 
-# %% ../../nbs/deploy/02_graph.ipynb #de92de57
+# %% ../../nbs/deploy/02_graph.ipynb #35b5da7c
 TOLERANCE, BATCHES, ATTEMPTS = 1e-3, (1, 3), 3
 
 
@@ -130,15 +130,16 @@ def _difference(flat: Flat, session: Session, x: Tensor) -> float:
     return float(torch.stack(differences).max().nan_to_num(torch.inf))
 
 
-def checked_difference(flat: Flat, session: Session, shape: tuple[int, ...]) -> float:
-    "The largest difference between the two on images of this `shape`. One above the tolerance is an error."
+def checked(graph: Any, flat: Flat, shape: tuple[int, ...]) -> tuple[Session, float]:
+    "A session of `graph`, and its largest difference from `flat` on images of this `shape`, unless that is too large."
     generator, problem = torch.Generator().manual_seed(0), "the exported graph does not give what the model does"
     for _ in range(ATTEMPTS):
         noise = [torch.randn(count, *shape, generator=generator).abs() for count in BATCHES]
         try:
+            session = Session(graph.SerializeToString())
             difference = max(_difference(flat, session, x) for x in noise)
         except Exception as error:  # the runtime's errors have no base class of their own
             raise ValueError(f"{problem}, so nothing was written: {_root_cause(error)}") from error
         if difference <= TOLERANCE:
-            return difference
+            return session, difference
     raise ValueError(f"{problem}, so nothing was written: they differ by {difference:.2g}")

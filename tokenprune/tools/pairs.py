@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pair', 'TwoViTs', 'TwoPipelines', 'BesideCascade', 'BesideFile', 'pair_of']
 
-# %% ../../nbs/tools/02_pairs.ipynb #fbc54e74
+# %% ../../nbs/tools/02_pairs.ipynb #c77f584d
 import copy
 import os
 from abc import ABC, abstractmethod
@@ -23,8 +23,8 @@ from ..data.batches import Batch, Images
 from ..data.collection import Collection
 from ..data.preprocess import Preprocess
 from ..data.reading import PathLike
-from ..deploy.graph import FEATURES, Flat, refuse_unfixed_work, to_graph
-from ..deploy.runtime import Exported, Session
+from ..deploy.graph import FEATURES, Flat, checked, refuse_unfixed_work, to_graph
+from ..deploy.runtime import Exported
 from ..evidence.metrics import Patients
 from ..evidence.tally import Tally
 from ..fit.calibration import check_alike, reader
@@ -179,7 +179,7 @@ class BesideCascade(TwoPipelines):
         found |= {} if (tolerance := self.fast.tolerance) is None else {"tolerance_promised": tolerance}
         return found | super().about(x)
 
-# %% ../../nbs/tools/02_pairs.ipynb #6fb19a7c
+# %% ../../nbs/tools/02_pairs.ipynb #1b066ea5
 def _refilled(output: Any, tensors: Sequence[Tensor]) -> Any:
     "A copy of a model's `output` that holds these `tensors` in place of its own."
     own = tensors_in(output)
@@ -217,7 +217,9 @@ class BesideFile(TwoPipelines):
         calls: list[Any] = [caller(self.model, x), partial(self.fast, plain)]
         try:
             refuse_unfixed_work(self.model)
-            calls.append(partial(Session(to_graph(Flat(self.model), plain).SerializeToString()), plain))
+            flat = Flat(self.model)
+            session, _ = checked(to_graph(flat, plain), flat, self.fast.input_shape)
+            calls.append(partial(session, plain))
         except ValueError:
             found["note"] = "the dense model could not be exported, so it could not be timed in ONNX Runtime"
         times = race(calls, x.device)

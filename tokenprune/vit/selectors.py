@@ -131,12 +131,14 @@ class Threshold(Selector):
         price = score.new_full(score.shape[:1], 1 / max(self.threshold, 1e-30))
         return Selection(mask, mask.sum(-1), (score * ~mask).sum(-1), price, mask.sum(-1))
 
-# %% ../../nbs/vit/08_selectors.ipynb #fd7f5284
+# %% ../../nbs/vit/08_selectors.ipynb #9fb87606
 class Merging(TopK):
     "`TopK`, with the dropped patches averaged into the kept ones."
 
-    def shorten(self, stream: Stream, choice: Choice, prefix: int) -> tuple[Tensor, Tensor]:
+    def shorten(self, stream: Stream, choice: Choice, prefix: int) -> tuple[Tensor, Tensor | None]:
         x, kept, dropped = stream.x, choice.kept, choice.dropped
+        if dropped.shape[1] == 0:  # an ONNX graph could not reshape the empty tensors
+            return super().shorten(stream, choice, prefix)
         size = x.new_ones(x.shape[:2], dtype=torch.float32) if stream.size is None else stream.size
         likeness = F.normalize(x if stream.keys is None else stream.keys.flatten(2), dim=-1, eps=1e-4)
         nearest = (take(likeness, dropped) @ take(likeness, kept[:, prefix:]).transpose(1, 2)).argmax(-1) + prefix

@@ -26,7 +26,7 @@ from .layers import Block, Stream
 from .scorers import standardise
 from .selectors import take
 
-# %% ../../nbs/vit/10_trunk.ipynb #c93fbc51
+# %% ../../nbs/vit/10_trunk.ipynb #d9e94b25
 class Part(NamedTuple):
     "The tokens of one kind: the read-out's input for each, and its row in the flattened dense output."
 
@@ -35,15 +35,20 @@ class Part(NamedTuple):
     kind: Literal["dropped", "survivors", "prefix"]
 
 
+def _gathered(parts: Sequence[Part], values: Sequence[Tensor], count: int) -> Tensor:
+    "`assemble` for an exported graph. There each part would copy the whole grid, so we place only row numbers."
+    filled = [(part.rows, value) for part, value in zip(parts, values, strict=True) if part.rows.shape[0] > 0]
+    places, first = parts[0].rows.new_zeros(count), 0
+    for rows, _ in filled:
+        places = places.index_copy(0, rows, torch.arange(first, first + rows.shape[0], device=rows.device))
+        first += rows.shape[0]
+    return torch.cat([value for _, value in filled]).index_select(0, places)
+
+
 def assemble(parts: Sequence[Part], values: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
     "Put each part's `values` in its rows of an `(images, tokens)` grid. A later part overwrites an earlier one."
-    if torch.compiler.is_exporting():  # in a graph, each part would copy the whole grid, so we place row numbers
-        places, first = parts[0].rows.new_zeros(shape[0] * shape[1]), 0
-        for part in parts:
-            count = part.rows.shape[0]
-            places = places.index_copy(0, part.rows, torch.arange(first, first + count, device=places.device))
-            first += count
-        return torch.cat(list(values)).index_select(0, places).reshape(shape[0], shape[1], values[0].shape[-1])
+    if torch.compiler.is_exporting():
+        return _gathered(parts, values, shape[0] * shape[1]).reshape(shape[0], shape[1], values[0].shape[-1])
     out = values[0].new_empty(shape[0] * shape[1], values[0].shape[-1])
     for part, value in zip(parts, values, strict=True):
         out.index_copy_(0, part.rows, value.to(out.dtype))
