@@ -39,6 +39,10 @@ def _differences(fast: nn.Module, path: Path, x: Tensor) -> dict[str, float]:
     return found
 
 
+def _alone(call: Callable[[], object], x: Tensor) -> Tensor:
+    return race([call], x.device, 1).median()
+
+
 def _row(case: Case, model: Callable[[], nn.Module], masks: Masks) -> dict[str, Any]:
     fast, row, sessions = model(), {}, {}
     with tempfile.TemporaryDirectory() as folder:
@@ -50,9 +54,10 @@ def _row(case: Case, model: Callable[[], nn.Module], masks: Masks) -> dict[str, 
         row["differences"] = _differences(fast, Path(folder, "float.onnx"), case.test.x)
     for batch in (1, BATCH):
         x = case.test.x[:batch]
-        times = race([partial(each, x) for each in (*sessions.values(), fast)], x.device, 3, 9)
-        row[f"int8_over_float_at_{batch}"] = ratio(times)
-        row[f"float_over_pytorch_at_{batch}"] = 1 / ratio(times, 2)
+        exact, rounded, eager = (partial(each, x) for each in (*sessions.values(), fast))
+        # PyTorch's threads spin for a while after a call, which would slow whichever file came next.
+        row[f"int8_over_float_at_{batch}"] = ratio(race([exact, rounded], x.device, 3, 9))
+        row[f"float_over_pytorch_at_{batch}"] = float(_alone(eager, x) / _alone(exact, x))
     return row
 
 

@@ -179,7 +179,7 @@ class BesideCascade(TwoPipelines):
         found |= {} if (tolerance := self.fast.tolerance) is None else {"tolerance_promised": tolerance}
         return found | super().about(x)
 
-# %% ../../nbs/tools/02_pairs.ipynb #1b066ea5
+# %% ../../nbs/tools/02_pairs.ipynb #3bc0e8b0
 def _refilled(output: Any, tensors: Sequence[Tensor]) -> Any:
     "A copy of a model's `output` that holds these `tensors` in place of its own."
     own = tensors_in(output)
@@ -214,17 +214,16 @@ class BesideFile(TwoPipelines):
 
     def speed(self, x: Tensor) -> dict[str, Any]:
         facts, plain, found = self.fast.facts, x.float().cpu(), dict[str, Any]()
-        calls: list[Any] = [caller(self.model, x), partial(self.fast, plain)]
         try:
             refuse_unfixed_work(self.model)
             flat = Flat(self.model)
-            session, _ = checked(to_graph(flat, plain), flat, self.fast.input_shape)
-            calls.append(partial(session, plain))
+            dense, _ = checked(to_graph(flat, plain), flat, self.fast.input_shape)
         except ValueError:
             found["note"] = "the dense model could not be exported, so it could not be timed in ONNX Runtime"
-        times = race(calls, x.device)
-        found |= speedup_in(times[:, [2, 1]]) if len(calls) > 2 else {}
-        found["speedup_over_pytorch"] = ratio(times)
+        else:
+            found |= speedup_in(race([partial(dense, plain), partial(self.fast, plain)], plain.device))
+        # This race is apart, since PyTorch's threads spin for a while after a call and slow whatever comes next.
+        found["speedup_over_pytorch"] = ratio(race([caller(self.model, x), partial(self.fast, plain)], x.device, 1, 2))
         return found | _costs(self.model, x, facts["flops"], facts["parameters"])
 
     def about(self, x: Tensor) -> dict[str, Any]:
