@@ -10,7 +10,7 @@ demo: .venv/ready  ## prune DINOv2 on sample images, or on IMAGES=folder
 	"$(BIN)/python" examples/demo.py $${IMAGES:+"$$IMAGES"}
 
 test: .venv/ready  ## run every notebook, and the tests
-	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q -n auto --maxprocesses 8
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/ready
 	"$(BIN)/ruff" check .

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 from types import SimpleNamespace
@@ -12,6 +13,11 @@ from tokenprune.theory.ridge import descend
 from tokenprune.tools import pairs
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before any test imports ONNX Runtime
+
+
+def pytest_collection_finish():
+    """The garbage collector would otherwise go through all that was imported, again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

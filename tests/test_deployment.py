@@ -45,7 +45,7 @@ def test_the_default_compiler():
     assert_close(torch.compile(fast, fullgraph=True)(x), fast(x), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["dinov3", "hf-dinov2"])
+@pytest.mark.parametrize("name", ["dinov2"])
 @torch.no_grad()
 def test_onnx_with_a_free_batch(name, tmp_path):
     fast, x = pruned(name)

@@ -172,3 +172,17 @@ def test_forked_readers_return_every_result_in_order_whatever_its_size(monkeypat
     results = list(workers.beside_device(lambda size: (os.getpid(), torch.arange(float(size))), sizes))
     assert os.getpid() not in {process for process, _ in results}
     assert_close([tensor for _, tensor in results], [torch.arange(float(size)) for size in sizes])
+
+
+def test_files_that_other_processes_read_are_embedded_and_accounted_for(monkeypatch, capsys):
+    """A model on a GPU is fed in this way."""
+
+    def forked(pool, depth, function, items):
+        return workers.beside_device(function, items) if isinstance(items, list) else map(function, items)
+
+    monkeypatch.setattr(embedding, "ahead", forked)
+    pictures(40), picture("scans/outline.png", noise() > 150)
+    Path("scans/013.png").write_bytes(b"torn")
+    failed, rows = embedded()
+    assert list(failed) == ["013.png"] and "used 39 file(s); passed over 2" in capsys.readouterr().err
+    assert_close(rows, {name: MODEL(MODEL.preprocess.load(f"scans/{name}"))[0] for name in rows})

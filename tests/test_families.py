@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 
 import pytest
 import timm
@@ -18,20 +19,39 @@ from tokenprune.levers.width import narrowed
 from tokenprune.search import trials
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+# The long fits see only our own block, so one family of each layout is enough. `.ci/release` runs them on all.
+LAYOUTS = [
+    "deit-distilled",
+    "dinov3-swiglu",
+    "eva02-base",
+    "siglip",
+    "non-square",
+    "hf-registers",
+    "hf-clip-classifier",
+]
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
-def case(request):
-    model, x = make(request.param)
+def unchanged_by_its_tests(name):
+    model, x = make(name)
     before = copy.deepcopy(model.state_dict())
     with torch.no_grad():
         yield model, x
     assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
+@pytest.fixture(scope="module", params=FAMILIES)
+def case(request):
+    yield from unchanged_by_its_tests(request.param)
+
+
+@pytest.fixture(scope="module", params=FAMILIES if os.environ.get("EVERY_FAMILY") else LAYOUTS)
+def layout(request):
+    yield from unchanged_by_its_tests(request.param)
+
+
 @pytest.fixture(autouse=True)
 def brief_on_random_weights(request):
-    if "case" in request.fixturenames and "recall" not in request.node.name:
+    if {"case", "layout"} & set(request.fixturenames) and "recall" not in request.node.name:
         request.getfixturevalue("brief_training")
 
 
@@ -80,8 +100,8 @@ def test_removing_heads_equals_masking(case, tmp_path):
     assert_round_trip(small, x, tmp_path)
 
 
-def test_heads_and_blocks_are_pruned(case, tmp_path):
-    model, x = case
+def test_heads_and_blocks_are_pruned(layout, tmp_path):
+    model, x = layout
     scores = tp.score_heads(model, x)
     assert scores.shape == (4, 2) and (scores > 0).all()
     small = tp.prune_blocks(tp.prune_heads(model, x, remove=3), x, remove=1)
@@ -90,8 +110,8 @@ def test_heads_and_blocks_are_pruned(case, tmp_path):
     assert_round_trip(small, x, tmp_path)
 
 
-def test_mlps_are_narrowed(case, tmp_path):
-    model, x = case
+def test_mlps_are_narrowed(layout, tmp_path):
+    model, x = layout
     dense = tp.prunable(model)
     before = sum(block.mlp.fc2.in_features for block in dense.blocks)
     slim = narrowed(calibrate(dense, x), {(n, "mlp"): 1 for n in range(4)}, 32, depth=4)
@@ -101,8 +121,8 @@ def test_mlps_are_narrowed(case, tmp_path):
     assert_round_trip(slim, x, tmp_path)
 
 
-def test_recall_distill_and_evaluate(case, flop_clock):
-    model, x = case
+def test_recall_distill_and_evaluate(layout, flop_clock):
+    model, x = layout
     masks, head = torch.zeros(len(x), *x.shape[2:], dtype=torch.bool), torch.nn.Linear(32, 1)
     masks[:, 8:14, 8:14] = True
     fast = tp.prune_tokens(model, x, recall=0.8, masks=masks, head=head)
@@ -112,9 +132,9 @@ def test_recall_distill_and_evaluate(case, flop_clock):
     assert report["lesion_recall"] >= 0.8 and report["recall_promised"] == 0.8 and report["gflops"] > 0
 
 
-def test_compress(case, flop_clock, tmp_path, monkeypatch):
+def test_compress(layout, flop_clock, tmp_path, monkeypatch):
     monkeypatch.setattr(trials, "MOST_TRIALS", 3)
-    model, x = case
+    model, x = layout
     fast = tp.compress(model, x, speedup=1.5, progress=False)
     assert fast.notes["compress"]["speedup"] >= 1.48
     assert_drop_in(fast, model, x)

@@ -1,5 +1,6 @@
 """Every notebook runs from top to bottom."""
 
+import gc
 import multiprocessing
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ context.set_forkserver_preload(["timm", "nbdev.test", "scipy.ndimage"])
 
 
 def run(path):
+    gc.freeze()
     passed, _ = nbdev_test.test_nb(path, basepath=path.parent)
     sys.exit(0 if passed else 1)
 

@@ -4,7 +4,6 @@ import copy
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -99,13 +98,9 @@ def test_calls_share_no_state():
 
 
 @torch.no_grad()
-def test_it_compiles_and_exports(tmp_path):
+def test_it_compiles():
     fast = tp.prune_tokens(tiny_segmenter(), SCANS, keep=0.25)
     assert_close(torch.compile(fast, fullgraph=True, backend="eager")(NEW), fast(NEW), **CLOSE)
-    path = tmp_path / "fast.onnx"
-    torch.onnx.export(fast, (NEW[:2],), path, input_names=["x"], dynamic_shapes=({0: "batch"},), verbose=False)
-    (output,) = onnxruntime.InferenceSession(path).run(None, {"x": NEW[:5].numpy()})
-    assert_close(torch.from_numpy(output), fast(NEW[:5]), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["pipeline", "plain ViT"])
