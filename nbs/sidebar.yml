@@ -7,6 +7,7 @@ website:
       - section: Worked runs
         contents:
           [runs/00_method.ipynb, runs/09_promise.ipynb, runs/07_specialists.ipynb, runs/04_segmenters.ipynb, runs/08_histology.ipynb,
+           runs/10_exports.ipynb,
            runs/01_solvers.ipynb, runs/02_lesions.ipynb,
            runs/03_photographs.ipynb, runs/05_speed.ipynb, runs/06_gpu.ipynb]
       - section: 1. Theory
@@ -44,22 +45,26 @@ website:
       - section: 7. Evidence
         contents:
           [evidence/01_metrics.ipynb, evidence/02_findings.ipynb, evidence/03_decisions.ipynb,
-           evidence/04_tally.ipynb]
+           evidence/04_gallery.ipynb, evidence/05_page.ipynb, evidence/06_report.ipynb, evidence/07_tally.ipynb]
       - section: 8. A promise
         contents:
           [cascade/01_doubt.ipynb, cascade/02_familiarity.ipynb, cascade/03_model.ipynb, cascade/04_price.ipynb,
-           cascade/05_saving.ipynb]
+           cascade/05_saving.ipynb, cascade/06_contents.ipynb]
       - section: 9. One call
         contents:
           [search/01_timing.ipynb, search/02_plans.ipynb, search/03_costs.ipynb, search/04_trials.ipynb,
            search/05_job.ipynb, search/06_pruning.ipynb, search/07_contest.ipynb, search/08_finishing.ipynb,
            search/09_stages.ipynb, search/10_promise.ipynb, search/11_compression.ipynb,
            search/12_distillation.ipynb]
-      - section: 10. Tools
+      - section: 10. ONNX
         contents:
-          [tools/01_checkpoint.ipynb, tools/02_evaluation.ipynb, tools/03_plots.ipynb,
-           tools/04_shards.ipynb, tools/05_embedding.ipynb, tools/06_cli.ipynb]
+          [deploy/01_runtime.ipynb, deploy/02_graph.ipynb, deploy/03_int8.ipynb, deploy/04_exporting.ipynb]
+      - section: 11. Tools
+        contents:
+          [tools/01_checkpoint.ipynb, tools/02_pairs.ipynb, tools/03_evaluation.ipynb, tools/04_plots.ipynb,
+           tools/05_shards.ipynb, tools/06_encoder.ipynb, tools/07_embedding.ipynb, tools/08_naming.ipynb,
+           tools/09_cli.ipynb]
       - section: Shared pieces
         contents:
-          [00_checks.ipynb, 01_storage.ipynb, 02_kernels.ipynb, 03_samples.ipynb, 81_main.ipynb]
+          [00_checks.ipynb, 01_storage.ipynb, 02_kernels.ipynb, 03_samples.ipynb, 04_workers.ipynb, 81_main.ipynb]
       - 80_reference.ipynb

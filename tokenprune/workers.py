@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Item', 'Result', 'MOST_LANES', 'MOST_PROCESSES', 'SLOT_BYTES', 'ahead', 'lanes', 'beside_device']
 
-# %% ../nbs/04_workers.ipynb #46432b65
+# %% ../nbs/04_workers.ipynb #209e7f0f
 import copyreg
+import gc
 import io
 import mmap
 import multiprocessing
@@ -60,7 +61,7 @@ def lanes() -> Iterator[tuple[Executor | None, int]]:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)
 
-# %% ../nbs/04_workers.ipynb #0e83cd8b
+# %% ../nbs/04_workers.ipynb #3c2787ea
 MOST_PROCESSES, SLOT_BYTES = 12, 2**26
 _inherited: Any = None  # in a forked process: the function, the items and the slots
 
@@ -69,6 +70,7 @@ def _start(*inherited: Any) -> None:
     global _inherited
     _inherited, parent = inherited, multiprocessing.parent_process()
     assert parent is not None
+    gc.freeze()  # it must not free the parent's tensors on the GPU
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
 
