@@ -7,6 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 import tokenprune as tp
+from benchmarks.openvino_runner import openvino_outputs
 from tests.families import make, tensors
 from tokenprune.vit import layers
 from tokenprune.vit.gates import Gate
@@ -45,15 +46,16 @@ def test_the_default_compiler():
     assert_close(torch.compile(fast, fullgraph=True)(x), fast(x), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["dinov2"])
 @torch.no_grad()
-def test_onnx_with_a_free_batch(name, tmp_path):
-    fast, x = pruned(name)
+def test_pytorchs_own_onnx_export_is_right_in_both_runtimes(tmp_path):
+    model, x = make("deit")
+    fast = tp.prune_tokens(model, x, keep=0.25, block=2)
     torch.onnx.export(fast, (x[:2],), tmp_path / "fast.onnx", input_names=["x"], dynamic_shapes=({0: "batch"},))
     session = onnxruntime.InferenceSession(tmp_path / "fast.onnx")
     for batch in (x[:1], x[:5]):
         outputs = [torch.from_numpy(out) for out in session.run(None, {"x": batch.numpy()})]
-        assert_close(outputs, tensors(fast(batch)), atol=1e-4, rtol=1e-4)
+        for found in (outputs, openvino_outputs(tmp_path / "fast.onnx", batch, fixed_batch=True)):
+            assert_close(found, tensors(fast(batch)), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["dinov2-registers", "deit", "dinov3"])
