@@ -653,9 +653,9 @@ def test_a_sample_of_files_decodes_only_those_drawn(monkeypatch):
     everything = torch.cat([batch.x for batch in batches(".", PLAIN)])
     decoded = []
 
-    def spy(scan, read=Scan.read):
+    def spy(scan, read=Scan.read, **options):
         decoded.append(scan.path)
-        return read(scan)
+        return read(scan, **options)
 
     monkeypatch.setattr(Scan, "read", spy)
     assert torch.equal(sample(".", PLAIN, 10), sample(everything, PLAIN, 10))
