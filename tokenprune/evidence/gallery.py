@@ -19,7 +19,7 @@ from torch import Tensor
 from ..data.preprocess import Preprocess
 from .decisions import Difference
 
-# %% ../../nbs/evidence/04_gallery.ipynb #b5982817
+# %% ../../nbs/evidence/04_gallery.ipynb #c3e4dfb9
 MOST_SHOWN = 8
 
 
@@ -39,7 +39,10 @@ class Gallery:
         first, self.images = self.images, self.images + len(x)
         new = [Example(first + row, x[row], each) for row, each in enumerate(differences) if any(each.size)]
         ranked = sorted([*self.examples, *new], key=lambda example: example.difference.size, reverse=True)
-        self.examples = [each._replace(x=each.x.detach().to("cpu", copy=True)) for each in ranked[:MOST_SHOWN]]
+        self.examples = ranked[:MOST_SHOWN]
+        for place, example in enumerate(self.examples):
+            if example.image >= first:  # a view would keep its whole batch alive
+                self.examples[place] = example._replace(x=example.x.detach().to("cpu", copy=True))
 
 # %% ../../nbs/evidence/04_gallery.ipynb #d9f7a403
 DENSE_COLOUR, FAST_COLOUR = "#56b4e9", "#ffb000"
