@@ -34,6 +34,8 @@ from tokenprune.vit.prunable import as_prunable
 
 CACHE = Path(__file__).parents[1] / ".cache/decoders"
 SPEEDUP, BATCH = 5, 16
+# A rival may fall a little short of our speed. The input shrinks in coarse steps, so it is allowed more.
+TOME_SPEEDUP, SMALLER_SPEEDUP = 0.95 * SPEEDUP, 0.85 * SPEEDUP
 FOUR_BLOCKS, LAST_BLOCK = quarters(12), (11,)
 
 
@@ -111,9 +113,9 @@ class Case:
             "compress": getattr(fast, "notes", {}).get("compress"),
         }
 
-    def nearest(self, make: Callable[[int], nn.Module], settings: tuple[int, ...], speedup: float) -> int:
-        """The mildest of `settings` that is within a twentieth of `speedup`, or else the last."""
-        quick = (each for each in settings if self.speed(make(each))["speedup"] >= 0.95 * speedup)
+    def mildest(self, make: Callable[[int], nn.Module], settings: tuple[int, ...], speedup: float) -> int:
+        """The first of `settings` that reaches `speedup`, or else the last."""
+        quick = (each for each in settings if self.speed(make(each))["speedup"] >= speedup)
         return next(quick, settings[-1])
 
 
@@ -132,7 +134,7 @@ def pipelines(root: Path, results: Results) -> None:
 def _rivals(case: Case) -> dict[str, Callable[[], nn.Module]]:
     teacher = as_prunable(case.model)
     smaller, merging = partial(rivals.SmallerInput, case.model), partial(MergingPipeline, teacher)
-    r = cache(lambda: case.nearest(lambda r: merging(r).for_user(), (64, 80, 96, 112, 128), SPEEDUP))
+    r = cache(lambda: case.mildest(lambda r: merging(r).for_user(), (64, 80, 96, 112, 128), TOME_SPEEDUP))
 
     def truncated(train: bool) -> nn.Module:
         return rivals.finished(student_of(teacher, {}, depth=2), case.calibration, train)
@@ -140,7 +142,7 @@ def _rivals(case: Case) -> dict[str, Callable[[], nn.Module]]:
     return {
         "truncation": partial(truncated, False),
         "truncation, trained": partial(truncated, True),
-        "smaller input": lambda: smaller(case.nearest(smaller, (112, 98, 84), SPEEDUP)),
+        "smaller input": lambda: smaller(case.mildest(smaller, (112, 98, 84), SMALLER_SPEEDUP)),
         "ToMe": lambda: merging(r()).for_user(),
         "ToMe with our read-out": lambda: rivals.finished(merging(r(), early=True), case.calibration, False),
         "random tokens": lambda: rivals.random_tokens(
