@@ -4,7 +4,7 @@ export PATH := $(BIN):$(PATH)
 # Quarto from the PATH, or else from the environment that `make docs` creates.
 WITH_QUARTO := $(if $(shell command -v quarto),,micromamba run -p $(CURDIR)/.quarto-env)
 
-.PHONY: demo test test-slow lint export docs bench gpu
+.PHONY: demo test test-all lint export docs bench gpu
 
 demo: .venv/ready  ## make a DINOv2 segmenter faster; or DINOv2 alone, on IMAGES=folder
 	"$(BIN)/python" examples/demo.py $${IMAGES:+"$$IMAGES"}
@@ -14,8 +14,8 @@ PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" -q -n auto --maxprocesses 8 --dist w
 test: .venv/ready  ## run every chapter, and the quick tests
 	$(PYTEST) -m "not slow"
 
-test-slow: .venv/ready  ## run the how-tos, the worked runs at their smallest, and the long fits
-	$(PYTEST) -m slow
+test-all: .venv/ready  ## those, and the how-tos, the worked runs at their smallest and the long fits
+	$(PYTEST)
 
 lint: .venv/ready
 	"$(BIN)/ruff" check .
