@@ -1,9 +1,12 @@
 """A small random model of every supported family."""
 
+import os
+
 import timm
 import torch
 import transformers as hf
 
+EVERY_FAMILY = bool(os.environ.get("EVERY_FAMILY"))  # set before a release; otherwise the long tests take a few
 TIMM = {"embed_dim": 32, "depth": 4, "num_heads": 2, "img_size": 32, "patch_size": 8}
 HF = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
 WIDE = HF | {"intermediate_size": 64}

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import tokenprune as tp
 from benchmarks.openvino_runner import openvino_outputs
-from tests.families import make, tensors
+from tests.families import EVERY_FAMILY, make, tensors
 from tokenprune.samples import phantoms, tiny_vit
 from tokenprune.vit import layers
 from tokenprune.vit.gates import Gate
@@ -21,8 +21,11 @@ def pruned(name):
     return tp.prune_tokens(tp.remove_heads(model, {0: [0], 2: [0, 1]}), x, keep=0.5), x
 
 
+COMPILED = ["dinov2-registers", "dinov3", "hf-clip-classifier", "deit", "siglip", "hf-dinov2"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["dinov2-registers", "deit", "dinov3", "siglip", "hf-dinov2", "hf-clip-classifier"])
+@pytest.mark.parametrize("name", COMPILED if EVERY_FAMILY else COMPILED[:3])
 @torch.no_grad()
 def test_one_graph_and_export(name):
     fast, x = pruned(name)

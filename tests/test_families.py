@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 
 import pytest
 import timm
@@ -13,7 +12,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import tokenprune as tp
-from tests.families import FAMILIES, features, make, tensors
+from tests.families import EVERY_FAMILY, FAMILIES, features, make, tensors
 from tokenprune.fit.calibration import calibrate
 from tokenprune.levers.width import narrowed
 from tokenprune.search import trials
@@ -44,7 +43,7 @@ def case(request):
     yield from unchanged_by_its_tests(request.param)
 
 
-@pytest.fixture(scope="module", params=FAMILIES if os.environ.get("EVERY_FAMILY") else LAYOUTS)
+@pytest.fixture(scope="module", params=FAMILIES if EVERY_FAMILY else LAYOUTS)
 def layout(request):
     yield from unchanged_by_its_tests(request.param)
 
@@ -226,6 +225,6 @@ def test_pretrained(name, tmp_path):
     assert preprocess == tp.Preprocess((224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     assert name in tp.prunable(model).dense["source"]
     crops, whole = shipped_images(preprocess)
-    fast = tp.prune_tokens(model, crops[:16], keep=0.5)
+    fast = tp.prune_tokens(model, crops[:8], keep=0.5)
     assert torch.cosine_similarity(fast.forward_features(whole)[:, 0], features(model, whole)[:, 0]).mean() > 0.7
     assert_round_trip(fast, whole, tmp_path)

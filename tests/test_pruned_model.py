@@ -68,7 +68,7 @@ def test_dtypes_and_blank_images(name, dtype, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
-def test_levers_compose_in_any_order(order, tmp_path):
+def test_levers_compose_in_any_order(order, tmp_path, brief_training):
     levers = [
         lambda m: tp.prune_tokens(m, SCANS, keep=0.5),
         lambda m: tp.prune_heads(m, SCANS, remove=3),
