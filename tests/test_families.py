@@ -221,10 +221,11 @@ def test_pretrained(name, tmp_path):
     from tokenprune.vit.hub import open_model
 
     model = open_model(name)
-    preprocess = tp.prunable(model).preprocess
+    translated = tp.prunable(model)
+    preprocess = translated.preprocess
     assert preprocess == tp.Preprocess((224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    assert name in tp.prunable(model).dense["source"]
+    assert name in translated.dense["source"]
     crops, whole = shipped_images(preprocess)
-    fast = tp.prune_tokens(model, crops[:8], keep=0.5)
+    fast = tp.prune_tokens(model, crops[:16], keep=0.5)
     assert torch.cosine_similarity(fast.forward_features(whole)[:, 0], features(model, whole)[:, 0]).mean() > 0.7
     assert_round_trip(fast, whole, tmp_path)
